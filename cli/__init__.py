@@ -1,0 +1,1 @@
+"""The `cutaway` command and the console's server: wiring only."""

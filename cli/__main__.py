@@ -1,0 +1,5 @@
+"""`python -m cutaway.cli`."""
+
+from .app import main
+
+main()

@@ -1,0 +1,5 @@
+"""The inference engine."""
+
+from .errors import EngineError
+
+__all__ = ["EngineError"]

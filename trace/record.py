@@ -1,0 +1,180 @@
+"""The record of a request: a table of operations, grouped into passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from .errors import TraceError
+from .names import KIND_OF, NAMES
+
+if TYPE_CHECKING:
+    from .shape import ModelShape
+
+# One row of the table. A long request has hundreds of thousands, so they are kept as an array.
+ROW = np.dtype(
+    [
+        ("pass_index", "<i4"),
+        ("layer", "<i2"),
+        ("name", "u1"),  # index into NAMES
+        ("format", "u1"),  # index into Trace.formats
+        ("rows", "<i4"),
+        ("inner", "<i4"),
+        ("outer", "<i4"),
+        ("weight_bytes", "<i8"),
+        ("cache_bytes", "<i8"),
+        ("activation_bytes", "<i8"),
+        ("written_bytes", "<i8"),
+        ("flops", "<i8"),
+        ("start", "<f8"),
+        ("seconds", "<f8"),
+    ]
+)
+COUNTS = ("weight_bytes", "cache_bytes", "activation_bytes", "written_bytes", "flops")
+
+
+class Operation(NamedTuple):
+    """One row, spelt out. A product is [rows, inner] times [inner, outer]; docs/counting.md has the other shapes."""
+
+    pass_index: int
+    phase: str
+    layer: int
+    name: str
+    kind: str
+    format: str  # of the weight or the cache that it reads, otherwise ""
+    rows: int
+    inner: int
+    outer: int
+    weight_bytes: int
+    cache_bytes: int
+    activation_bytes: int
+    written_bytes: int
+    flops: int
+    start: float  # seconds since the request began; NaN until the operation is run or priced
+    seconds: float
+
+    @property
+    def bytes_read(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.activation_bytes
+
+
+class Totals(NamedTuple):
+    """Sums over some operations."""
+
+    operations: int
+    weight_bytes: int
+    cache_bytes: int
+    activation_bytes: int
+    written_bytes: int
+    flops: int
+    seconds: float  # inside the operations; Trace.seconds adds the time between them
+
+    @property
+    def bytes_read(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.activation_bytes
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip of some tokens through a model."""
+
+    index: int
+    phase: str
+    position: int  # tokens that were already in the cache
+    tokens: int
+    logits: int  # positions for which the output head ran
+    model: Literal["target", "draft", "mtp"] = "target"
+    ids: tuple[int, ...] = ()  # empty in an estimate
+    start: float = float("nan")
+    seconds: float = float("nan")  # from its first operation to its last, with the overhead between them
+
+
+class Routing(NamedTuple):
+    """The experts that the tokens of one pass went to in one layer, best first."""
+
+    experts: np.ndarray  # int32 [tokens, k]
+    weights: np.ndarray  # float32 [tokens, k], each row summing to 1
+
+
+@dataclass(frozen=True)
+class Round:
+    """One round of speculation, and the fate of its tokens."""
+
+    verify_pass: int
+    drafted: tuple[int, ...]
+    accepted: int  # the next draft, if any, was rejected, and the rest were discarded unjudged
+    own_token: int  # the target's correction, or its bonus token when it accepted every draft
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """What a request did (counted by the engine) or would do (estimated from formulas)."""
+
+    source: Literal["counted", "estimated"]
+    table: np.ndarray  # of ROW, in the order of execution
+    passes: tuple[Pass, ...]
+    formats: tuple[str, ...] = ("",)
+    shape: ModelShape | None = None
+    draft_shape: ModelShape | None = None
+    routing: dict[tuple[int, int], Routing] = field(default_factory=dict)  # by (pass index, layer)
+    rounds: tuple[Round, ...] = ()
+    pieces: dict[int, str] = field(default_factory=dict)  # the text of every token id that the trace mentions
+    # JSON values about the request. The engine gives model, kernels, threads, chunk, cache_format, load_seconds,
+    # prompt_ids and ids (the answer).
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Operation]:
+        phases = {each.index: each.phase for each in self.passes}
+        for start in range(0, len(self.table), 4096):
+            for index, layer, name, format_index, *numbers in self.table[start : start + 4096].tolist():
+                name = NAMES[name]
+                yield Operation(index, phases[index], layer, name, KIND_OF[name], self.formats[format_index], *numbers)
+
+    @property
+    def seconds(self) -> float:
+        """The time of all passes, overhead included."""
+        return sum(each.seconds for each in self.passes)
+
+    def column(self, key: str) -> np.ndarray:
+        """One field of Operation, for every row."""
+        if key == "name":
+            return np.array(NAMES)[self.table["name"]]
+        if key == "kind":
+            return np.array(list(KIND_OF.values()))[self.table["name"]]
+        if key == "format":
+            return np.array(self.formats)[self.table["format"]]
+        if key == "phase":
+            places = np.searchsorted([each.index for each in self.passes], self.table["pass_index"])
+            return np.array([each.phase for each in self.passes], dtype=str)[places]
+        if key not in Operation._fields:
+            raise TraceError(f"A trace has no column {key!r}. It has: {', '.join(Operation._fields)}.")
+        return self.table[key]
+
+    def select(self, *, phase: str | None = None, pass_index: int | None = None, **columns: str | int) -> Trace:
+        """The part that matches, as in `select(phase="decode", layer=3, kind="projection")`."""
+        passes = tuple(each for each in self.passes if phase in (None, each.phase) and pass_index in (None, each.index))
+        part = replace(self, passes=passes, table=self.table[np.isin(self.table["pass_index"], [p.index for p in passes])])
+        for key, value in columns.items():
+            part = replace(part, table=part.table[part.column(key) == value])
+        return part
+
+    def totals(self) -> Totals:
+        return _sum(self.table)
+
+    def totals_by(self, key: str) -> dict[Any, Totals]:
+        """Totals for each value of a column, in the order of first appearance."""
+        values, firsts, groups = np.unique(self.column(key), return_index=True, return_inverse=True)
+        parts = np.split(self.table[np.argsort(groups, kind="stable")], np.cumsum(np.bincount(groups))[:-1])
+        return {values[group].item(): _sum(parts[group]) for group in np.argsort(firsts)}
+
+
+def _sum(table: np.ndarray) -> Totals:
+    # Python integers, since the FLOPs of a long prompt on a large model overflow 64 bits.
+    weight, cache, activation, written, flops = (sum(table[key].tolist()) for key in COUNTS)
+    return Totals(len(table), weight, cache, activation, written, flops, float(table["seconds"].sum()))

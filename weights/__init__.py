@@ -1,0 +1,5 @@
+"""Finding, fetching, converting and reading model files."""
+
+from .errors import WeightsError
+
+__all__ = ["WeightsError"]

@@ -1,0 +1,5 @@
+"""The error that this package raises for a user's mistake."""
+
+
+class WeightsError(ValueError):
+    """A model that can't be found, fetched, read or converted. The message names the cause and the cure."""
