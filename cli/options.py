@@ -1,0 +1,41 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_SAMPLING = "Sampling"
+_ENGINE = "Engine"
+_SPECULATION = "Speculation"
+
+Prompt = Annotated[str | None, typer.Argument(help="What to ask. Leave it out for an example.", show_default=False)]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        help="A GGUF file, a name from `cutaway models`, hf:OWNER/REPO/FILE.gguf or ollama:NAME.",
+        show_default="smollm2-135m",
+    ),
+]
+NewTokens = Annotated[int, typer.Option("--tokens", "-n", min=1, help="The most tokens to generate.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Treat the prompt as plain text, without the chat template.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+SaveTrace = Annotated[Path | None, typer.Option("--save-trace", help="Save the trace to this file.")]
+
+Kernels = Annotated[str, typer.Option(help="fast (numba) or reference (numpy).", rich_help_panel=_ENGINE)]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="Threads to compute on.", show_default="the cores", rich_help_panel=_ENGINE)
+]
+Chunk = Annotated[int, typer.Option(min=1, help="Prompt tokens in one prefill pass.", rich_help_panel=_ENGINE)]
+
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.", rich_help_panel=_SAMPLING)]
+TopK = Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=_SAMPLING)]
+TopP = Annotated[float, typer.Option(help="Keep the likeliest tokens up to this total.", rich_help_panel=_SAMPLING)]
+MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the best.", rich_help_panel=_SAMPLING)]
+RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, discourage repeats.", rich_help_panel=_SAMPLING)]
+Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
+
+Draft = Annotated[str | None, typer.Option(help="Draft with a smaller MODEL, mtp or ngram.", rich_help_panel=_SPECULATION)]
+DraftTokens = Annotated[int, typer.Option(help="Tokens to draft in each round.", rich_help_panel=_SPECULATION)]
