@@ -1,0 +1,148 @@
+"""Parsing the header of one GGUF file.
+
+    "GGUF" | version | tensor count | key count | keys and values | tensor table | padding | tensor data
+
+Numbers are little-endian, and a string is its length followed by its UTF-8. A file comes from a stranger, so every
+length is checked against the bytes that remain before anything is allocated for it.
+"""
+
+import mmap
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import WeightsError
+
+MAGIC = b"GGUF"
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MOST_NESTING = 8
+_MOST_DIMENSIONS = 4
+# Sixty times the largest vocabulary. A damaged count in a large file could otherwise fill the memory with a list.
+_MOST_ITEMS = 2**24
+_LONGEST_STRING = 2**28
+
+_CURE = "Download it again."
+_OTHER_FILES = {
+    (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
+    (b"<!doctype", b"<html", b"<?xml"): "a web page. Download the file itself: its link has /resolve/, not /blob/",
+    (b"tjgg", b"lmgg", b"fmgg"): "a model in the old GGML format. Download a GGUF version of it",
+    (b"pk\x03\x04",): "a zip archive, perhaps a PyTorch checkpoint. Download a GGUF version of the model",
+}
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # in numpy's order; the file lists the fastest axis first
+    type_id: int
+    start: int  # from the start of the file
+
+
+def describe_other_file(start: bytes) -> str:
+    """What a file that lacks the magic number seems to be, and what to do about it."""
+    if not start:
+        return f"it is empty. {_CURE}"
+    for prefixes, description in _OTHER_FILES.items():
+        if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(prefixes):
+            return f"it is not a GGUF file but {description}."
+    if start[8:10] == b'{"':
+        return "it is not a GGUF file but safetensors. Run `cutaway convert` on its folder."
+    return "it is not a GGUF file. `cutaway models` lists models that can be downloaded."
+
+
+class _Reader:
+    def __init__(self, buffer: mmap.mmap) -> None:
+        self.buffer = buffer
+        self.position = len(MAGIC)
+
+    def expect(self, count: int, item_bytes: int, most: int = _MOST_ITEMS) -> None:
+        if count * item_bytes > len(self.buffer) - self.position:
+            raise WeightsError(f"it is truncated or damaged: its header runs past the end of the file. {_CURE}")
+        if count > most:
+            raise WeightsError(f"it is damaged: its header gives a length of {count:,}. {_CURE}")
+
+    def scalar(self, code: str) -> Any:
+        size = struct.calcsize("<" + code)
+        self.expect(1, size)
+        self.position += size
+        return struct.unpack_from("<" + code, self.buffer, self.position - size)[0]
+
+    def string(self) -> str:
+        length = self.scalar("Q")
+        self.expect(length, 1, _LONGEST_STRING)
+        self.position += length
+        return self.buffer[self.position - length : self.position].decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        """`string`, many times over. A vocabulary has 300,000 of them, so this loop is most of opening a file."""
+        buffer, position, read_length = self.buffer, self.position, struct.Struct("<Q").unpack_from
+        # One check covers both a string's end and the next one's length field.
+        limit = min(len(buffer) - 8, position + _LONGEST_STRING)
+        strings = []
+        for _ in range(count):
+            if position > limit or (end := position + 8 + read_length(buffer, position)[0]) > limit:
+                break
+            strings.append(buffer[position + 8 : end].decode("utf-8", "replace"))
+            position = end
+        self.position = position
+        return strings + [self.string() for _ in range(count - len(strings))]
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY or depth > _MOST_NESTING:
+            raise WeightsError(f"it is damaged: its header holds a value of an unknown type. {_CURE}")
+        item_kind, count = self.scalar("I"), self.scalar("Q")
+        if item_kind in _SCALARS:
+            item = np.dtype("<" + _SCALARS[item_kind])
+            self.expect(count, item.itemsize)
+            start, self.position = self.position, self.position + count * item.itemsize
+            return np.frombuffer(self.buffer[start : self.position], item).tolist()
+        self.expect(count, 8)
+        if item_kind == _STRING:
+            return self.strings(count)
+        return [self.value(item_kind, depth + 1) for _ in range(count)]
+
+    def tensor_entry(self) -> TensorEntry:
+        name, dimensions = self.string(), self.scalar("I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise WeightsError(f"it is damaged: a tensor has {dimensions:,} dimensions. {_CURE}")
+        shape = tuple(self.scalar("Q") for _ in range(dimensions))[::-1] or (1,)
+        return TensorEntry(name, shape, type_id=self.scalar("I"), start=self.scalar("Q"))
+
+
+def _check_version(version: int) -> None:
+    if version and not version & 0xFFFF:
+        raise WeightsError("it is a big-endian GGUF file. Download the ordinary, little-endian one.")
+    if version == 1:
+        raise WeightsError("it is GGUF version 1, which is obsolete. Download a newer file of this model.")
+    if version not in (2, 3):
+        raise WeightsError(f"it is GGUF version {version}, and Cutaway reads 2 and 3. Upgrade, or use another file.")
+
+
+def read_header(buffer: mmap.mmap) -> tuple[dict[str, Any], list[TensorEntry]]:
+    """The metadata and the tensor table of a file that starts with the magic number."""
+    reader = _Reader(buffer)
+    _check_version(reader.scalar("I"))
+    tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")
+
+    metadata = {}
+    reader.expect(key_count, 13)  # the smallest: an empty key, a type and one byte
+    for _ in range(key_count):
+        key = reader.string()
+        if key in metadata:
+            raise WeightsError(f"it is damaged: the key {key[:80]!r} appears twice. {_CURE}")
+        metadata[key] = reader.value(reader.scalar("I"))
+
+    reader.expect(tensor_count, 24, most=2**18)
+    entries = [reader.tensor_entry() for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment not in (1, 2, 4)):
+        raise WeightsError(f"it is damaged: general.alignment is not a multiple of 8. {_CURE}")
+    data_start = -(-reader.position // alignment) * alignment
+    return metadata, [entry._replace(start=data_start + entry.start) for entry in entries]
