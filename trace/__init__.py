@@ -2,5 +2,6 @@
 
 from .errors import TraceError
 from .record import Operation, Pass, Round, Routing, Totals, Trace
+from .shape import ModelShape
 
-__all__ = ["Operation", "Pass", "Round", "Routing", "Totals", "Trace", "TraceError"]
+__all__ = ["ModelShape", "Operation", "Pass", "Round", "Routing", "Totals", "Trace", "TraceError"]
