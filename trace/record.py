@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -172,6 +173,39 @@ class Trace:
         values, firsts, groups = np.unique(self.column(key), return_index=True, return_inverse=True)
         parts = np.split(self.table[np.argsort(groups, kind="stable")], np.cumsum(np.bincount(groups))[:-1])
         return {values[group].item(): _sum(parts[group]) for group in np.argsort(firsts)}
+
+    # Files and exports are described in docs/traces.md. Their modules import this one, hence the late imports.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from .archive import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Trace:
+        from .archive import load
+
+        return load(path)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a line for each operation."""
+        from .exports import to_csv
+
+        to_csv(self, path)
+
+    def to_perfetto(self, path: str | os.PathLike[str]) -> None:
+        """Write a timeline that ui.perfetto.dev opens."""
+        from .exports import to_perfetto
+
+        to_perfetto(self, path)
+
+    def _repr_html_(self) -> str:
+        from .exports import to_html
+
+        return to_html(self)
+
+    def __repr__(self) -> str:
+        return f"<Trace: {len(self):,} {self.source} operations in {len(self.passes):,} passes>"
 
 
 def _sum(table: np.ndarray) -> Totals:
