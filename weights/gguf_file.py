@@ -17,7 +17,10 @@ from numpy.typing import NDArray
 
 from .errors import WeightsError
 from .formats import FORMATS, dequantise, format_name
-from .gguf_header import MAGIC, TensorEntry, describe_other_file, read_header
+from .gguf_header import CURE, MAGIC, TensorEntry, describe_other_file, read_header
+
+# Files from our own converter carry this. It rises when the converter's output changes its meaning.
+CONVERTER_KEY, CONVERTER_VERSION = "cutaway.converter_version", 1
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _PIECE = re.compile(r"\.part\d+of\d+$")
@@ -78,6 +81,8 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
     if isinstance(count, int) and count > 1:
         file = _join_shards(file, count)
     _refuse_companion(file)
+    if file.metadata.get(CONVERTER_KEY, 1) not in range(CONVERTER_VERSION + 1):
+        raise WeightsError(f"{file.path} was converted by a newer Cutaway. Upgrade, or convert the model again.")
     return file
 
 
@@ -122,17 +127,15 @@ def _view_tensors(buffer: mmap.mmap, entries: list[TensorEntry]) -> dict[str, Te
         format = format_name(type_id, name)
         _, block_weights, block_bytes = FORMATS[format]
         if name in layouts:
-            raise WeightsError(f"it is damaged: tensor {name} appears twice. Download it again.")
+            raise WeightsError(f"it is damaged: tensor {name} appears twice. {CURE}")
         if 0 in shape or shape[-1] % block_weights:
-            raise WeightsError(f"it is damaged: {format} tensor {name} can't be {list(shape)}. Download it again.")
+            raise WeightsError(f"it is damaged: {format} tensor {name} can't be {list(shape)}. {CURE}")
         stored_shape = (*shape[:-1], shape[-1] // block_weights * block_bytes)
         layouts[name] = (format, shape, stored_shape, start, start + math.prod(stored_shape))
 
     needed = max((end for *_, end in layouts.values()), default=0)
     if needed > len(buffer):
-        raise WeightsError(
-            f"it is truncated: {needed - len(buffer):,} of its {needed:,} bytes are missing. Download it again."
-        )
+        raise WeightsError(f"it is truncated: {needed - len(buffer):,} of its {needed:,} bytes are missing. {CURE}")
     whole = np.frombuffer(buffer, np.uint8)
     return {
         name: Tensor(name, format, shape, whole[start:end].reshape(stored_shape))

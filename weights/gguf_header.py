@@ -15,6 +15,7 @@ import numpy as np
 from .errors import WeightsError
 
 MAGIC = b"GGUF"
+CURE = "Delete it and download it again."
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -24,7 +25,6 @@ _MOST_DIMENSIONS = 4
 _MOST_ITEMS = 2**24
 _LONGEST_STRING = 2**28
 
-_CURE = "Download it again."
 _OTHER_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
     (b"<!doctype", b"<html", b"<?xml"): "a web page. Download the file itself: its link has /resolve/, not /blob/",
@@ -43,7 +43,7 @@ class TensorEntry(NamedTuple):
 def describe_other_file(start: bytes) -> str:
     """What a file that lacks the magic number seems to be, and what to do about it."""
     if not start:
-        return f"it is empty. {_CURE}"
+        return f"it is empty. {CURE}"
     for prefixes, description in _OTHER_FILES.items():
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(prefixes):
             return f"it is not a GGUF file but {description}."
@@ -59,9 +59,9 @@ class _Reader:
 
     def expect(self, count: int, item_bytes: int, most: int = _MOST_ITEMS) -> None:
         if count * item_bytes > len(self.buffer) - self.position:
-            raise WeightsError(f"it is truncated or damaged: its header runs past the end of the file. {_CURE}")
+            raise WeightsError(f"it is truncated or damaged: its header runs past the end of the file. {CURE}")
         if count > most:
-            raise WeightsError(f"it is damaged: its header gives a length of {count:,}. {_CURE}")
+            raise WeightsError(f"it is damaged: its header gives a length of {count:,}. {CURE}")
 
     def scalar(self, code: str) -> Any:
         size = struct.calcsize("<" + code)
@@ -95,7 +95,7 @@ class _Reader:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY or depth > _MOST_NESTING:
-            raise WeightsError(f"it is damaged: its header holds a value of an unknown type. {_CURE}")
+            raise WeightsError(f"it is damaged: its header holds a value of an unknown type. {CURE}")
         item_kind, count = self.scalar("I"), self.scalar("Q")
         if item_kind in _SCALARS:
             item = np.dtype("<" + _SCALARS[item_kind])
@@ -110,7 +110,7 @@ class _Reader:
     def tensor_entry(self) -> TensorEntry:
         name, dimensions = self.string(), self.scalar("I")
         if dimensions > _MOST_DIMENSIONS:
-            raise WeightsError(f"it is damaged: a tensor has {dimensions:,} dimensions. {_CURE}")
+            raise WeightsError(f"it is damaged: a tensor has {dimensions:,} dimensions. {CURE}")
         shape = tuple(self.scalar("Q") for _ in range(dimensions))[::-1] or (1,)
         return TensorEntry(name, shape, type_id=self.scalar("I"), start=self.scalar("Q"))
 
@@ -135,7 +135,7 @@ def read_header(buffer: mmap.mmap) -> tuple[dict[str, Any], list[TensorEntry]]:
     for _ in range(key_count):
         key = reader.string()
         if key in metadata:
-            raise WeightsError(f"it is damaged: the key {key[:80]!r} appears twice. {_CURE}")
+            raise WeightsError(f"it is damaged: the key {key[:80]!r} appears twice. {CURE}")
         metadata[key] = reader.value(reader.scalar("I"))
 
     reader.expect(tensor_count, 24, most=2**18)
@@ -143,6 +143,6 @@ def read_header(buffer: mmap.mmap) -> tuple[dict[str, Any], list[TensorEntry]]:
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment not in (1, 2, 4)):
-        raise WeightsError(f"it is damaged: general.alignment is not a multiple of 8. {_CURE}")
+        raise WeightsError(f"it is damaged: general.alignment is not a multiple of 8. {CURE}")
     data_start = -(-reader.position // alignment) * alignment
     return metadata, [entry._replace(start=data_start + entry.start) for entry in entries]

@@ -1,0 +1,91 @@
+"""Fetching files from a repository on the Hugging Face hub."""
+
+import os
+import threading
+from pathlib import Path
+
+from .errors import DownloadError, WeightsError
+
+
+class Repository:
+    """One revision of a repository. `cache` is where its files go; by default, the cache that hub clients share."""
+
+    def __init__(self, name: str, revision: str = "main", cache: Path | None = None) -> None:
+        self.name, self.revision, self._cache = name, revision, cache
+        self._reached = False
+
+    def on_disk(self, filename: str) -> Path | None:
+        """A file that was fetched into `cache` before. The client is slow to import, so this reads its layout."""
+        if self._cache is None:
+            return None
+        folder = self._cache / f"models--{self.name.replace('/', '--')}"
+        # A branch may have moved since, and each commit has its own folder.
+        copies = [snapshot / filename for snapshot in folder.glob("snapshots/*") if (snapshot / filename).is_file()]
+        return max(copies, key=lambda path: path.lstat().st_mtime, default=None)
+
+    def fetch(self, filename: str) -> Path | None:
+        """Download a file unless it is here already. None if the repository has no such file."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            path = hub.try_to_load_from_cache(self.name, filename, self._cache, self.revision)
+            if not isinstance(path, str):
+                if path is not None:  # it is remembered as absent from this commit
+                    return None
+                self._reach(filename)
+                path = hub.hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self._cache)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.HFValidationError:
+            raise WeightsError(f"{self.name!r} is not a repository's name, which is OWNER/REPO.") from None
+        except Exception as error:  # its HTTP and storage libraries each have their own errors
+            if isinstance(error, OSError) and error.errno and (error.filename or error.errno == 28):
+                raise WeightsError(f"Can't store {filename}: {error}. Free some space or move the cache.") from None
+            raise DownloadError(f"Can't download {filename} from {self.name}: {_reason(error)}") from error
+        # Every later file comes from the same commit, even if the branch moves meanwhile.
+        self.revision = Path(path).parents[filename.count("/")].name
+        return Path(path)
+
+    def _reach(self, filename: str) -> None:
+        """Ask once, briefly. With no network the client itself would go on retrying, or wait on the name server."""
+        import huggingface_hub as hub
+
+        if self._reached:
+            return
+        url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+        patience = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 20) if "HF_HUB_ETAG_TIMEOUT" in os.environ else 6
+        failures: list[Exception] = []
+
+        def ask() -> None:
+            try:
+                hub.get_hf_file_metadata(url, timeout=patience)
+            except Exception as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        thread.join(patience)
+        if thread.is_alive():
+            raise TimeoutError(f"no answer in {patience} s")
+        if failures:
+            raise failures[0]
+        self._reached = True
+
+
+def _reason(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it, or name a model that is on disk."
+    if isinstance(error, errors.GatedRepoError):
+        return "the repository is gated. Accept its terms on huggingface.co, and set HF_TOKEN."
+    if status in (401, 403, 404):
+        return f"the hub refuses it or doesn't have it (HTTP {status}). Check the name; a private one needs HF_TOKEN."
+    if status:
+        return f"the hub answered HTTP {status}. Try again later."
+    detail = str(error).strip().partition("\n")[0][:120].rstrip(".") or type(error).__name__
+    return f"the hub can't be reached ({detail}). Check the network, or name a model that is on disk."
