@@ -1,0 +1,4 @@
+"""The recipe of pocket.gguf, the model that ships with Cutaway. Its card is docs/pocket.md.
+
+In reading order: stories, corpus, vocabulary, network, train, export, evaluate. Only network and train need torch.
+"""

@@ -1,0 +1,87 @@
+"""Stories laid out as documents to train on, and as an exam on stories that training never sees."""
+
+from collections.abc import Iterator
+from random import Random
+from string import ascii_lowercase
+from typing import NamedTuple
+
+from .stories import PLOTS, Question, story
+
+START, END = "<|im_start|>", "<|im_end|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+STORY_REQUESTS = ["Tell me a story.", "Tell me a story", "Tell me a little story.", "Write a story."]
+OFF_TOPIC_OPENINGS = ["What is", "What is the", "Who was", "How does", "Why is the", "Tell me", "Write a", "Hello", ""]
+OFF_TOPIC_ANSWER = "I only know little stories. Tell me one and ask me about it."
+LONGEST_STORY = 10  # sentences before the first question
+
+
+class Span(NamedTuple):
+    text: str
+    is_answer: bool = False
+
+
+def turn(prompt: str, reply: str, is_answer: bool = True) -> list[Span]:
+    return [Span(f"{START}user\n{prompt}{END}\n{START}assistant\n"), Span(reply, is_answer), Span(f"{END}\n")]
+
+
+def quiz(random: Random, chat: bool) -> Iterator[Span]:
+    """Some sentences, some questions, more sentences, more questions. Plain text packs in twice as many as chat."""
+    scenes = story(random, 18)
+    told, asked, gap = 0, set(), ""
+    while told < len(scenes):
+        count = random.randint(1, 4) if told else random.randint(2, LONGEST_STORY)
+        part = scenes[told : told + count]
+        told += count
+        lead = "".join(f"{scene.sentence} " for scene in part)
+        # A repeated question could be answered by copying, without reading the story.
+        fresh = [question for question in part[-1].questions if question not in asked] or part[-1].questions
+        for question in random.sample(fresh, min(len(fresh), 6)):
+            if chat:
+                yield from turn(lead + question.text, question.answer)
+            else:
+                yield from (Span(gap + lead + question.text), Span(f" {question.answer}", is_answer=True))
+            lead, gap = "", " "
+            asked.add(question)
+
+
+def storytelling(random: Random) -> Iterator[Span]:
+    """The assistant tells the story, and is then asked about it."""
+    scenes = story(random, 11, plot=random.choice(PLOTS))
+    text = " ".join(scene.sentence for scene in scenes)
+    yield from turn(random.choice(STORY_REQUESTS), f"{text} The end.", is_answer=False)
+    for question in random.sample(scenes[-1].questions, len(scenes[-1].questions)):
+        yield from turn(question.text, question.answer)
+
+
+def off_topic(random: Random) -> Iterator[Span]:
+    """Words that it has never met reach the model as fragments, so strings of random letters stand in for them."""
+    words = ["".join(random.choices(ascii_lowercase, k=random.randint(2, 7))) for _ in range(random.randint(1, 4))]
+    words = [word.capitalize() if random.random() < 0.2 else word for word in words]
+    prompt = " ".join([random.choice(OFF_TOPIC_OPENINGS), *words]).strip() + random.choice(["?", "?", ".", "!", ""])
+    yield from turn(prompt, OFF_TOPIC_ANSWER, is_answer=False)
+
+
+def document(random: Random, with_off_topic: bool = True) -> list[Span]:
+    """One training document. Most are longer than a training row, which takes their beginning."""
+    draw = random.random()
+    if draw < 0.03 and with_off_topic:
+        return [*off_topic(random), *quiz(random, chat=True)]
+    if draw < 0.10:
+        return list(storytelling(random))
+    return list(quiz(random, chat=draw < 0.50))
+
+
+def exam(count: int, seed: int = 0) -> list[tuple[str, Question]]:
+    """(prompt, question) pairs: each prompt is a different held-out story and one question about it."""
+    random = Random(f"exam {seed}")
+    pairs = []
+    for _ in range(count):
+        scenes = story(random, random.randint(3, LONGEST_STORY), held_out=True)
+        question = random.choice(scenes[-1].questions)
+        pairs.append((" ".join([*(scene.sentence for scene in scenes), question.text]), question))
+    return pairs
