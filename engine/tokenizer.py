@@ -80,7 +80,7 @@ class Tokenizer:
         return bool(self._metadata.get("tokenizer.chat_template"))
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """A conversation as text, ending where the reply starts. Variables go to the template: enable_thinking=False."""
+        """A conversation as text, ending where the reply starts. Variables (enable_thinking) go to the template."""
         if not self.has_chat_template:
             raise EngineError("This model has no chat template. Give it plain text, or use an instruction-tuned model.")
         if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):

@@ -1,5 +1,6 @@
 """Finding, fetching, converting and reading model files."""
 
+from .anatomy import weight_anatomy
 from .catalogue import DEFAULT_MODEL
 from .errors import DownloadError, WeightsError
 from .formats import dequantise
@@ -17,4 +18,5 @@ __all__ = [
     "dequantise",
     "open_gguf",
     "resolve",
+    "weight_anatomy",
 ]

@@ -1,10 +1,14 @@
 """Fetching files from a repository on the Hugging Face hub."""
 
+import errno
 import os
+import re
 import threading
 from pathlib import Path
 
 from .errors import DownloadError, WeightsError
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class Repository:
@@ -31,21 +35,29 @@ class Repository:
         try:
             path = hub.try_to_load_from_cache(self.name, filename, self._cache, self.revision)
             if not isinstance(path, str):
-                if path is not None:  # it is remembered as absent from this commit
+                if path is not None and _COMMIT.fullmatch(self.revision):  # remembered as absent, and always will be
                     return None
                 self._reach(filename)
                 path = hub.hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self._cache)
-        except errors.RemoteEntryNotFoundError:
-            return None
         except errors.HFValidationError:
             raise WeightsError(f"{self.name!r} is not a repository's name, which is OWNER/REPO.") from None
         except Exception as error:  # its HTTP and storage libraries each have their own errors
-            if isinstance(error, OSError) and error.errno and (error.filename or error.errno == 28):
+            # Mirrors don't say what it was that they didn't find.
+            if _status(error) == 404 and not isinstance(
+                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+            ):
+                return None
+            if isinstance(error, OSError) and error.errno and (error.filename or error.errno == errno.ENOSPC):
                 raise WeightsError(f"Can't store {filename}: {error}. Free some space or move the cache.") from None
             raise DownloadError(f"Can't download {filename} from {self.name}: {_reason(error)}") from error
         # Every later file comes from the same commit, even if the branch moves meanwhile.
         self.revision = Path(path).parents[filename.count("/")].name
         return Path(path)
+
+    def require(self, filename: str) -> Path:
+        if (path := self.fetch(filename)) is None:
+            raise DownloadError(f"{self.name} has no file {filename}. Check its list of files on huggingface.co.")
+        return path
 
     def _reach(self, filename: str) -> None:
         """Ask once, briefly. With no network the client itself would go on retrying, or wait on the name server."""
@@ -73,12 +85,16 @@ class Repository:
         self._reached = True
 
 
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error, which the client may have wrapped in another."""
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    return next((response.status_code for response in responses if response is not None), None)
+
+
 def _reason(error: BaseException) -> str:
     from huggingface_hub import errors
 
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = _status(error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set. Unset it, or name a model that is on disk."
     if isinstance(error, errors.GatedRepoError):
@@ -87,5 +103,5 @@ def _reason(error: BaseException) -> str:
         return f"the hub refuses it or doesn't have it (HTTP {status}). Check the name; a private one needs HF_TOKEN."
     if status:
         return f"the hub answered HTTP {status}. Try again later."
-    detail = str(error).strip().partition("\n")[0][:120].rstrip(".") or type(error).__name__
+    detail = str(error.__cause__ or error).strip().partition("\n")[0][:120].rstrip(".") or type(error).__name__
     return f"the hub can't be reached ({detail}). Check the network, or name a model that is on disk."

@@ -9,7 +9,7 @@ from typing import Any
 from . import ollama
 from .catalogue import CATALOGUE, CONVERTED_QUANTS
 from .checkpoint import Checkpoint
-from .errors import DownloadError, WeightsError
+from .errors import WeightsError
 from .gguf_file import CONVERTER_VERSION, shard_names
 from .hub import Repository
 
@@ -154,11 +154,7 @@ def _download(address: str) -> Path:
     if path := _downloaded(address):
         return path
     repository, filenames = _hub_file(address)
-    paths = []
-    for filename in filenames:
-        if (path := repository.fetch(filename)) is None:
-            raise DownloadError(f"{repository.name} has no file {filename}. Check its list of files on huggingface.co.")
-        paths.append(path)
+    paths = [repository.require(filename) for filename in filenames]
     return paths[0]
 
 
@@ -190,5 +186,5 @@ def _convert_entry(name: str, output: Path, quant: str) -> None:
 
     entry = CATALOGUE[name]
     repository = Repository(entry.checkpoint, entry.revision)
-    checkpoint = Checkpoint(name, lambda file: repository.fetch(file) if file in _CHECKPOINT_FILES else None)
+    checkpoint = Checkpoint(name, lambda file: repository.require(file) if file in _CHECKPOINT_FILES else None)
     write_gguf(checkpoint, output, quant.upper(), f"https://huggingface.co/{entry.checkpoint}/tree/{entry.revision}")
