@@ -37,5 +37,7 @@ MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the b
 RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, discourage repeats.", rich_help_panel=_SAMPLING)]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
 
-Draft = Annotated[str | None, typer.Option(help="Draft with a smaller MODEL, mtp or ngram.", rich_help_panel=_SPECULATION)]
+Draft = Annotated[
+    str | None, typer.Option(help="Draft with a smaller MODEL, mtp or ngram.", rich_help_panel=_SPECULATION)
+]
 DraftTokens = Annotated[int, typer.Option(help="Tokens to draft in each round.", rich_help_panel=_SPECULATION)]

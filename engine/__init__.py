@@ -1,5 +1,24 @@
-"""The inference engine."""
+"""The inference engine. `load` a model, then ask it for logits or an answer; transformer.py is the forward pass."""
 
 from .errors import EngineError
+from .generation import Generation, Token
+from .hooks import Hook, Site, Step
+from .model import Model, load
+from .sampling import Sampling
+from .session import Session
+from .tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["EngineError"]
+__all__ = [
+    "EngineError",
+    "Generation",
+    "Hook",
+    "Model",
+    "Sampling",
+    "Session",
+    "Site",
+    "Step",
+    "Token",
+    "Tokenizer",
+    "load",
+    "load_tokenizer",
+]

@@ -1,0 +1,148 @@
+"""Observers: how to look at an operation while it runs, or change what it does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..trace import Operation
+from ..trace.names import KIND_OF
+from .errors import EngineError
+from .kernels import reference
+
+
+class Site(NamedTuple):
+    """Where and when an operation runs."""
+
+    name: str
+    layer: int
+    pass_index: int
+    phase: str
+    position: int  # of the pass's first token
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Something to do at each operation that matches.
+
+    `name` is an operation ("attn_q"), a kind ("rope"), an inner value ("attention.weights") or "*".
+    """
+
+    name: str
+    layer: int | None = None  # None is every layer
+    when: Callable[[Site], bool] | None = None
+    look: Callable[[Step], None] | None = None  # called after the operation; changes nothing
+    replace: Callable[[np.ndarray, Site], np.ndarray] | None = None  # gets a copy of the value, returns another
+    kernel: Callable[..., Any] | None = None  # runs in place of the kernel, with the reference kernel's arguments
+    skip: bool = False  # the operation neither runs nor counts, and its first operand passes through
+
+    def matches(self, site: Site) -> bool:
+        return (
+            self.name.partition(".")[0] in ("*", site.name, KIND_OF[site.name])
+            and self.layer in (None, site.layer)
+            and (self.when is None or self.when(site))
+        )
+
+
+def check_hooks(hooks: Sequence[Hook], operations: set[str], layers: int) -> None:
+    """Refuse a hook that could never fire on a model with these operations."""
+    inner = [f"{kind}.{value}" for kind in operations for value in reference.INNER_VALUES.get(kind, ())]
+    tensors = [name for name in KIND_OF if name in operations] + sorted(inner)
+    for hook in hooks:
+        if hook.name not in ("*", *tensors, *(KIND_OF[name] for name in operations)):
+            raise EngineError(f"This model has no tensor named {hook.name!r}. It has: {', '.join(tensors)}.")
+        if hook.layer is not None and not -1 <= hook.layer < layers:
+            raise EngineError(f"This model has no layer {hook.layer}. Its layers are 0 to {layers - 1}.")
+        if hook.name == "cache_write" and hook.replace:
+            raise EngineError("cache_write has no result to replace. Replace rope_k or attn_v, which it stores.")
+
+
+def _replaced(value: np.ndarray, hooks: Sequence[Hook], inner_name: str, site: Site) -> np.ndarray:
+    for hook in hooks:
+        if hook.replace and hook.name.partition(".")[2] == inner_name:
+            new = np.asarray(hook.replace(value.copy(), site))
+            if new.shape != value.shape:
+                raise EngineError(f"The replacement for {hook.name} has shape {new.shape}; it must be {value.shape}.")
+            value = np.array(new, value.dtype, order="C")
+    return value
+
+
+def hooked_kernel(kernel: Callable[..., Any], hooks: Sequence[Hook], site: Site) -> Callable[..., Any]:
+    """The kernel to run at a site, given the hooks that match it."""
+    plain = getattr(reference, KIND_OF[site.name])
+    own = next((hook.kernel for hook in hooks if hook.kernel), None)
+
+    def run(*operands: Any) -> Any:
+        if own:
+            result = own(*operands)
+        elif any(hook.replace and "." in hook.name for hook in hooks):  # only the reference kernel has inner values
+            result = plain(*operands, tap=lambda name, value: _replaced(value, hooks, name, site))
+        else:
+            result = kernel(*operands)
+        if result is None:
+            return None
+        main, *rest = result if isinstance(result, tuple) else (result,)
+        main = _replaced(np.ascontiguousarray(main, np.float32), hooks, "", site)
+        return (main, *map(np.ascontiguousarray, rest)) if rest else main
+
+    return run
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation that has just run. Ask for `inner` at once: the cache that it is worked out from moves on."""
+
+    site: Site
+    operation: Operation  # its counts and time
+    _operands: tuple[Any, ...]
+    _result: Any
+    _hooks: Sequence[Hook]
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        return getattr(reference, self.operation.kind)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The operands, by the names of the reference kernel's parameters."""
+        return dict(zip(inspect.signature(self.reference).parameters, map(_read_only, self._operands), strict=False))
+
+    @property
+    def output(self) -> np.ndarray:
+        """The main result. For a cache write it is the keys and values that were stored, [T, 2, K, D]."""
+        if self._result is None:
+            return np.stack(self._operands[:2], axis=1)
+        return _read_only(self._result[0] if isinstance(self._result, tuple) else self._result)
+
+    @cached_property
+    def inner(self) -> dict[str, np.ndarray]:
+        """The values inside the operation, from the reference kernel on the same operands.
+
+        The delta rule makes them token by token. Its `recalled` and `correction` are stacked to [T, V, B], and
+        `faded` and `state` are those of the last token alone, since each can be megabytes.
+        """
+        kind = self.operation.kind
+        found: dict[str, list[np.ndarray]] = {name: [] for name in reference.INNER_VALUES.get(kind, ())}
+        stacked = ("recalled", "correction")
+
+        def tap(name: str, value: np.ndarray) -> np.ndarray:
+            value = _replaced(value, self._hooks, name, self.site)
+            found[name] = [*found[name], value] if name in stacked else [value]
+            return value
+
+        if found:
+            self.reference(*self._operands, tap=tap)
+        return {name: np.stack(values) if name in stacked else values[0] for name, values in found.items()}

@@ -1,0 +1,106 @@
+"""Routing, and the chosen experts' matrices. Tokens are grouped by expert, so that each expert is read once."""
+
+import numpy as np
+
+from .. import reference
+from ..operands import Matrix
+from ..simd.compiler import kernel, kernel_family
+from ..simd.control import loop, when
+from ..simd.instructions import exp
+from ..simd.processor import TILE
+from ..simd.threads import BOARD, in_parallel
+from ..simd.values import Pointer, Variable, constant, i32, i64, running_sum, where
+from .formats import Quantised
+from .projection import Spare, projection
+from .tiles import WORTH_SHARING, Product, layout_for, round_to_bytes
+
+
+@kernel
+def _choose_experts(board: Pointer, scores: Pointer, shares: Pointer, experts: Pointer) -> None:
+    """A softmax over the k best scores equals their renormalised shares of the softmax over all."""
+    (tokens, count), k = scores.shape, shares.shape[1]
+    for token, _ in in_parallel(board, tokens, tokens > 16):
+        row, share = scores + token * count, shares + token * k
+        for rank in loop(k):
+            best, best_score = Variable(constant(0)), Variable(row[0])
+            for expert in loop(1, count):
+                better = row[expert] > best_score.value
+                best.value, best_score.value = (
+                    where(better, expert, best.value),
+                    where(better, row[expert], best_score.value),
+                )
+            experts[token * k + rank], share[rank] = best.value.to(i32), best_score.value
+            row[best.value] = -np.inf
+        highest, total = share[0], running_sum(1)
+        for rank in loop(k):
+            share[rank] = exp(share[rank] - highest)
+            total.value += share[rank]
+        for rank in loop(k):
+            share[rank] /= total.value
+
+
+def router(x: np.ndarray, weight: Matrix, k: int) -> tuple[np.ndarray, np.ndarray]:
+    shares, experts = np.empty((len(x), k), np.float32), np.empty((len(x), k), np.int32)
+    _choose_experts(BOARD, projection(x, weight), shares, experts)
+    return shares, experts
+
+
+def _group_by_expert(experts: Pointer, count: Pointer, ends: Pointer, used: Pointer, order: Pointer) -> Variable:
+    """A counting sort. The (token, rank) places of expert e end at order[ends[e]]. Returns how many experts have any."""
+    for place in loop(experts.size):
+        count[experts[place].to(i64)] += 1
+    total, busy = Variable(constant(0)), Variable(constant(0))
+    for expert in loop(count.size):
+        ends[expert] = total.value
+        total.value += count[expert]
+        with when(count[expert] > 0):
+            used[busy.value] = expert
+            busy.value += 1
+    for place in loop(experts.size):
+        end = ends + experts[place].to(i64)
+        order[end[0]] = place
+        end[0] += 1
+    return busy
+
+
+@kernel_family
+def _expert_projection(
+    board: Pointer,
+    tiles: Pointer,
+    x: Pointer,
+    rounded: Pointer,
+    experts: Pointer,
+    notes: Pointer,
+    y: Pointer,
+    *,
+    format: str,
+) -> None:
+    layout, (stored, tile_count, tile_bytes) = layout_for(format), tiles.shape
+    count, ends, used, order = (notes + part * stored for part in range(4))
+    count.size = stored
+    busy = _group_by_expert(experts, count, ends, used, order).value
+    if isinstance(layout, Quantised):
+        round_to_bytes(board, x, rounded, layout)
+    places_for_each_row = experts.shape[1] // x.shape[1]  # k on the way up, 1 on the way down
+    for item, scratch in in_parallel(board, busy * tile_count, experts.size * tile_count * tile_bytes > WORTH_SHARING):
+        expert, tile = used[item // tile_count], item % tile_count
+        places = order + ends[expert] + -count[expert]
+        Product(layout, x, rounded, y).multiply_tile(
+            tiles + (expert * tile_count + tile) * tile_bytes,
+            tile * TILE,
+            count[expert],
+            lambda token, places=places: (
+                (places[token].to(i32) // places_for_each_row.to(i32)).to(i64),
+                places[token],
+            ),
+            scratch,
+        )
+
+
+def expert_projection(x: np.ndarray, weight: Matrix, experts: np.ndarray) -> np.ndarray:
+    if weight.packed is None:
+        return reference.expert_projection(x, weight, experts)
+    y = np.empty((*experts.shape, weight.outputs), np.float32)
+    notes = np.zeros(3 * weight.shape[0] + experts.size, np.int64)
+    _expert_projection(weight.format)(BOARD, weight.packed, x, Spare.for_rounding(x), experts, notes, y)
+    return y

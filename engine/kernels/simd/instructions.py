@@ -1,0 +1,187 @@
+"""The few operations that need a particular instruction. Only these differ from processor to processor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import binding, ir
+
+from .processor import CACHE_LINE, LANES, SIMD, X86
+from .values import (
+    Index,
+    Kind,
+    Pointer,
+    Value,
+    call,
+    constant,
+    emit,
+    f32,
+    i8,
+    i16,
+    i32,
+    maximum,
+    minimum,
+    u8,
+    u16,
+    u32,
+    where,
+)
+
+
+def _intrinsic(name: str, kind: Kind, lanes: int, *arguments: Value) -> Value:
+    return Value(call(f"llvm.{name}", kind.type(lanes), *(argument.llvm for argument in arguments)), kind)
+
+
+def _float_intrinsic(name: str, x: Value) -> Value:
+    return _intrinsic(f"{name}.{f'v{x.lanes}' if x.lanes > 1 else ''}f32", f32, x.lanes, x)
+
+
+def absolute(x: Value) -> Value:
+    return _float_intrinsic("fabs", x)
+
+
+def square_root(x: Value) -> Value:
+    return _float_intrinsic("sqrt", x)
+
+
+def log(x: Value) -> Value:
+    return _float_intrinsic("log", x)
+
+
+def nearest_integer(x: Value) -> Value:
+    """Adding 1.5 * 2^23 pushes the fraction out of a float's 24 bits, and leaves the integer in the lowest."""
+    return (x + 12582912.0).view(i32) - 0x4B400000
+
+
+def exp(x: Value) -> Value:
+    """2^n times a short series in what is left over. Below -60 it is 0, so no slow subnormal numbers arise."""
+    clamped = minimum(maximum(x, -60), 80)
+    n = nearest_integer(clamped * 1.4426950408889634)
+    rest = clamped - n.to(f32) * 0.693359375 + n.to(f32) * 2.12194440e-4  # ln 2 in two parts
+    series = rest * (1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1):
+        series = (series + coefficient) * rest
+    return where(x < -60, 0, (series + 1) * ((n + 127) << 23).view(f32))
+
+
+def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Fold a vector's lanes, a power of two of them, into one number."""
+    while x.lanes > 2:
+        x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
+    return x if x.lanes == 1 else combine(*(Value(emit().extract_element(x.llvm, i32.llvm(i)), x.kind) for i in (0, 1)))
+
+
+def lane_sum(x: Value) -> Value:
+    return across(lambda left, right: left + right, x)
+
+
+def prefetch(place: Pointer, offset: Index = 0, size: int = CACHE_LINE) -> None:
+    """Ask for some bytes ahead of need. An address outside any array does no harm."""
+    for line in range(0, size, CACHE_LINE):
+        call("llvm.prefetch.p0", ir.VoidType(), (place.view(u8) + offset + line).llvm, *map(i32.llvm, (0, 3, 1)))
+
+
+def _half_type(lanes: int) -> Any:
+    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
+
+
+def from_half(bits: Value) -> Value:
+    if SIMD != "portable":
+        return Value(emit().fpext(emit().bitcast(bits.llvm, _half_type(bits.lanes)), f32.type(bits.lanes)), f32)
+    # Without the instruction LLVM calls a function that the process lacks, so move the bits ourselves.
+    wide = bits.to(u32)
+    size = ((wide & 0x7FFF) << 13).view(f32) * 2.0**112
+    return (size.view(u32) | (wide & 0x8000) << 16).view(f32)
+
+
+def to_half(x: Value) -> Value:
+    x = minimum(maximum(x, -65504), 65504)  # an infinity in the cache would spoil every later token
+    if SIMD != "portable":
+        return Value(emit().bitcast(emit().fptrunc(x.llvm, _half_type(x.lanes)), u16.type(x.lanes)), u16)
+    size = (absolute(x) * 2.0**-112).view(u32)
+    rounded = (size + 0xFFF + (size >> 13 & 1)) >> 13  # to nearest, ties to even
+    return (rounded | x.view(u32) >> 16 & 0x8000).to(u16)
+
+
+def _by_register(instruction: Callable[..., Value], *operands: Value) -> Value:
+    """Apply an instruction to vectors that are wider than a register, a register at a time."""
+    registers = operands[0].lanes * operands[0].kind.size // (4 * LANES)
+
+    def part(vector: Value, index: int) -> Value:
+        lanes = vector.lanes // registers
+        return vector.pick(range(index * lanes, (index + 1) * lanes))
+
+    results = [instruction(*(part(operand, index) for operand in operands)) for index in range(registers)]
+    while len(results) > 1:
+        results = [a.pick(range(2 * a.lanes), b) for a, b in zip(results[::2], results[1::2], strict=True)]
+    return results[0]
+
+
+def look_up(table: Sequence[int], indices: Value) -> Value:
+    """table[i] for every byte i, from a table of 16."""
+    if SIMD == "portable" or indices.lanes < 4 * LANES:
+        choices = [constant(entry, i8) for entry in table]
+        for bit in (1, 2, 4, 8):
+            is_set = (indices & bit).differs(0)
+            choices = [where(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0]
+    name = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}[LANES]
+    entries = constant(list(table) * (LANES // 4), i8)
+    return _by_register(lambda part: _intrinsic(name, i8, 4 * LANES, entries, part), indices)
+
+
+def _vnni(total: Value, unsigned: Value, signed: Value) -> Value:
+    if binding.llvm_version_info[0] < 22:  # which declared the bytes as words
+        unsigned, signed = unsigned.view(i32), signed.view(i32)
+    return _intrinsic("x86.avx512.vpdpbusd.512", i32, 16, total, unsigned, signed)
+
+
+def _sdot(total: Value, left: Value, right: Value) -> Value:
+    return _intrinsic("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, left, right)
+
+
+def _byte_pairs(weights: Value, x: Value) -> Value:
+    """Multiply bytes and add neighbours, giving 16 bits. The instruction takes its first operand as unsigned."""
+    if weights.kind.signed:  # so move the weights' signs over to x
+        negative = weights < 0
+        x = _intrinsic("x86.avx2.psign.b", i8, 32, x, weights) if SIMD == "avx2" else where(negative, -x, x)
+        weights = where(negative, -weights, weights)
+    return _intrinsic(
+        f"x86.{'avx2.pmadd.ub.sw' if SIMD == 'avx2' else 'avx512.pmaddubs.w.512'}", i16, 2 * LANES, weights, x
+    )
+
+
+def _widen_pairs(pairs: Value) -> Value:
+    name = f"x86.{'avx2.pmadd.wd' if SIMD == 'avx2' else 'avx512.pmaddw.d.512'}"
+    return _intrinsic(name, i32, LANES, pairs, constant(1, i16, 2 * LANES))
+
+
+UNSIGNED_WEIGHTS_ONLY = SIMD == "avx512-vnni"
+
+
+class ByteDot:
+    """A running dot product in each 32-bit lane, fed four weights and four activations (within ±127) at a time."""
+
+    def __init__(self, start: Value, largest_weight: int) -> None:
+        self._total = start
+        self._pairs: Value | None = None
+        self._waiting, self._patience = 0, 32767 // (2 * 127 * largest_weight)
+
+    def add(self, weights: Value, x: Value) -> None:
+        if SIMD in ("avx512-vnni", "neon-sdot"):  # one instruction does it all
+            self._total = _by_register(_vnni if X86 else _sdot, self._total, weights, x)
+        elif X86:  # small weights can add up in 16 bits for a while, which saves widening each time
+            pairs = _by_register(_byte_pairs, weights, x)
+            self._pairs = pairs if self._pairs is None else self._pairs + pairs
+            self._waiting += 1
+            if self._waiting == self._patience:
+                self.total()
+        else:
+            products = (weights.to(i16) * x.to(i16)).view(i32)
+            pairs = (products << 16 >> 16) + (products >> 16)
+            self._total += pairs.pick(range(0, pairs.lanes, 2)) + pairs.pick(range(1, pairs.lanes, 2))
+
+    def total(self) -> Value:
+        if self._pairs is not None:
+            self._total += _by_register(_widen_pairs, self._pairs)
+            self._pairs, self._waiting = None, 0
+        return self._total

@@ -1,0 +1,42 @@
+"""Which vector instructions to use, and how many values and tokens then fit in the registers."""
+
+import os
+from typing import NamedTuple
+
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+from ...errors import EngineError
+
+
+class InstructionSet(NamedTuple):
+    needs: str  # LLVM's names for the processor's features
+    lanes: int  # float32 values in a register
+    tile: int  # rows of a matrix that are worked on together, one in each lane of a few registers
+    float_tokens: int  # tokens whose running sums for one tile fit in the registers
+
+
+# Best first.
+INSTRUCTION_SETS = {
+    "avx512-vnni": InstructionSet("avx512bw avx512vnni f16c", 16, 32, 12),
+    "avx512": InstructionSet("avx512bw f16c", 16, 32, 12),
+    "avx2": InstructionSet("avx2 fma f16c", 8, 16, 6),
+    "neon-sdot": InstructionSet("neon dotprod", 4, 16, 6),
+    "portable": InstructionSet("", 4, 8, 4),
+}
+
+
+def _choose() -> str:
+    features = getattr(config, "CPU_FEATURES", None)
+    features = (get_host_cpu_features() if features is None else features).split(",")
+    usable = [name for name, each in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in each.needs.split())]
+    wanted = os.environ.get("CUTAWAY_SIMD") or usable[0]
+    if wanted not in usable:
+        raise EngineError(f"CUTAWAY_SIMD is {wanted!r}, but this processor can only use: {', '.join(usable)}.")
+    return wanted
+
+
+SIMD = _choose()
+_, LANES, TILE, FLOAT_TOKENS = INSTRUCTION_SETS[SIMD]
+X86 = SIMD.startswith("avx")
+CACHE_LINE = 64

@@ -1,0 +1,39 @@
+"""The angles of rotary position embedding (RoPE), and the ways of stretching them over a longer context."""
+
+import math
+
+import numpy as np
+
+
+class Rotary:
+    """Pair i of each head turns by `frequencies[i]` radians for every position."""
+
+    def __init__(self, frequencies: np.ndarray, adjacent: bool, magnitude: float = 1.0) -> None:
+        self.frequencies = frequencies
+        self.adjacent = adjacent  # a pair is two neighbours, or else one value from each half
+        self.magnitude = magnitude
+        self._latest: tuple[tuple[int, int], tuple[np.ndarray, np.ndarray]] | None = None
+
+    def angles(self, position: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The cosines and sines [count, pairs] for tokens from `position` on."""
+        if self._latest is None or self._latest[0] != (position, count):  # every layer of a pass asks for the same
+            angles = np.arange(position, position + count)[:, None] * self.frequencies
+            cos, sin = self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
+            self._latest = (position, count), (cos.astype(np.float32), sin.astype(np.float32))
+        return self._latest[1]
+
+
+def frequencies(dimensions: int, base: float) -> np.ndarray:
+    """From one radian a token for the first pair down to about 1 / base for the last."""
+    return base ** (-np.arange(0, dimensions, 2) / dimensions)
+
+
+def yarn(dimensions: int, base: float, factor: float, trained_context: int, fast: float, slow: float) -> np.ndarray:
+    """YaRN (Peng et al., 2023) slows the slow pairs by `factor`, leaves the fast ones, and blends those between."""
+
+    def pair_that_turns(times: float) -> float:
+        return dimensions * math.log(trained_context / (2 * math.pi * times)) / (2 * math.log(base))
+
+    low, high = max(math.floor(pair_that_turns(fast)), 0), min(math.ceil(pair_that_turns(slow)), dimensions - 1)
+    slowed = np.clip((np.arange(dimensions // 2) - low) / max(high - low, 0.001), 0, 1)
+    return frequencies(dimensions, base) * (1 - slowed + slowed / factor)

@@ -1,0 +1,166 @@
+"""Speculative decoding: something cheap guesses a few tokens, and the model checks them all in one pass.
+
+Decoding waits on memory, so a pass over five tokens costs little more than a pass over one. The output keeps
+exactly the model's own distribution, however poor the guesses are (Leviathan et al. and Chen et al., 2023).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from .errors import EngineError
+from .sampling import Candidates, Sampling, draw
+from .session import Session, common_prefix
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+class Guess(NamedTuple):
+    token: int
+    among: Candidates  # the distribution that it was drawn from
+
+
+def judge(guess: Guess, target: Candidates, rng: np.random.Generator) -> int:
+    """The guess if it is accepted, and otherwise the token to put in its place.
+
+    With q the drafter's probability and p the model's, accept with probability min(1, p / q). That gives each
+    token min(p, q), so a rejection must draw from what is still owed: max(p - q, 0).
+    """
+    if rng.random() * guess.among.probability(guess.token) < target.probability(guess.token):
+        return guess.token
+    drafted = np.zeros(1 + max(target.ids.max(), guess.among.ids.max()), np.float32)
+    drafted[guess.among.ids] = guess.among.probabilities
+    owed = np.maximum(target.probabilities - drafted[target.ids], 0)
+    return int(target.ids[draw(owed, rng)]) if owed.any() else target.draw(rng)
+
+
+class Drafter(Protocol):
+    def prepare(self, prompt: list[int]) -> None:
+        """Catch up with a prompt that the model has just read."""
+
+    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+        """Up to `count` tokens that may follow the text."""
+        ...
+
+
+def _guess_from(logits: np.ndarray, text: Sequence[int], sampling: Sampling, rng: np.random.Generator) -> Guess:
+    candidates = sampling.candidates(logits, text)
+    return Guess(candidates.draw(rng), candidates)
+
+
+class NgramDrafter:
+    """Finds the text's last few tokens earlier in the text, and guesses that the same will follow again."""
+
+    LONGEST, SHORTEST = 4, 2
+
+    def prepare(self, prompt: list[int]) -> None:
+        self._follows: dict[tuple[int, ...], int] = {}  # an n-gram to the position after its latest appearance
+        self._indexed = 0
+
+    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+        sizes = range(self.LONGEST, self.SHORTEST - 1, -1)
+        for end in range(self._indexed, len(text)):
+            self._follows.update((tuple(text[end - size : end]), end) for size in sizes if size <= end)
+        self._indexed = len(text)
+        for size in sizes:
+            if start := self._follows.get(tuple(text[-size:])):
+                following = text[start : start + count]
+                return [Guess(token, Candidates.certain(token)) for token in (following * count)[:count]]
+        return []
+
+
+class ModelDrafter:
+    """A smaller model with the same vocabulary, decoding as usual."""
+
+    def __init__(self, draft: Model, target: Session) -> None:
+        _check_same_vocabulary(draft, target.model)
+        self.session = Session(draft, chunk=target.chunk, cache_format=target.cache_format, record=target.run.record)
+        self.session.role, self.session.run.recorder = "draft", target.run.recorder
+        self.vocabulary = min(draft.vocabulary, target.model.vocabulary)  # the rest is padding
+
+    def _known(self, ids: list[int]) -> list[int]:
+        return [token if token < self.vocabulary else 0 for token in ids]
+
+    def prepare(self, prompt: list[int]) -> None:
+        self.session.read(self._known(prompt[: self.session.model.context]), logits=0)
+        self._agreed = len(self.session.ids)
+
+    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+        session, guesses = self.session, []
+        count = min(count, session.model.context - len(text))
+        if count <= 0:
+            return []
+        since = self._known(text[self._agreed : -1])
+        session.rewind(self._agreed + common_prefix(session.ids[self._agreed :], since))
+        unread, self._agreed = self._known(text[len(session.ids) :]), len(text)
+        for _ in range(count):
+            logits = session.feed(unread, "draft", tentative=True)[0, : self.vocabulary]
+            guesses.append(_guess_from(logits, text + [each.token for each in guesses], sampling, rng))
+            unread = [guesses[-1].token]
+        return guesses
+
+
+def _check_same_vocabulary(draft: Model, target: Model) -> None:
+    ours, theirs = draft.tokenizer, target.tokenizer
+    for token in range(max(len(ours), len(theirs))):
+        if token < min(len(ours), len(theirs)) and ours.tokens[token] == theirs.tokens[token]:
+            continue
+        # Padding has no text. A few tokens that only one of them knows are harmless too; many are another vocabulary.
+        differs = ours.token_bytes(token) and theirs.token_bytes(token)
+        if differs or (
+            token >= 128 + min(len(ours), len(theirs)) and (ours.token_bytes(token) or theirs.token_bytes(token))
+        ):
+            raise EngineError(
+                f"{draft.name} can't draft for {target.name}: their vocabularies differ (token {token} is "
+                f"{ours.piece(token)!r} in one and {theirs.piece(token)!r} in the other). "
+                "Choose a draft from the same family, or ngram."
+            )
+
+
+class MtpDrafter:
+    """The file's own multi-token-prediction block, which starts from the model's last residual stream."""
+
+    def __init__(self, target: Session) -> None:
+        if target.model.mtp is None:
+            raise EngineError(
+                f"{target.model.name} has no multi-token-prediction block. Draft with ngram or a smaller model."
+            )
+        self.target, self.mtp = target, target.model.mtp
+        self.cache = self.mtp.block.mixer.new_state(target.cache_format)
+        self.text: list[int] = []  # the cache has a row for each of its tokens but the first
+        if target.streams is None:
+            target.reset()
+            target.streams = []
+        self.streams = target.streams
+
+    def _pass(self, phase: str, ids: list[int], hidden: np.ndarray, from_model: bool) -> tuple[np.ndarray, ...]:
+        predicts = phase == "draft"
+        with self.target.one_pass(phase, self.cache.length, ids, int(predicts), "mtp"):
+            stream = self.mtp(self.target.run, np.array(ids, np.int32), hidden, self.cache, from_model)
+            return self.mtp.predict(self.target.run, stream[-1:]) if predicts else ()
+
+    def _catch_up(self, phase: str, text: list[int]) -> tuple[np.ndarray, ...]:
+        """Drop the rows made from guesses, and add rows from the model's real states."""
+        self.cache.length = max(0, common_prefix(self.text, text) - 1)
+        self.text, result = list(text), ()
+        for start in range(self.cache.length, len(text) - 1, self.target.chunk):
+            ids = text[start + 1 : start + 1 + self.target.chunk]
+            last = start + len(ids) == len(text) - 1
+            hidden = np.stack(self.streams[start : start + len(ids)])
+            result = self._pass(phase if last else "prefill", ids, hidden, from_model=True)
+        return result
+
+    def prepare(self, prompt: list[int]) -> None:
+        self._catch_up("prefill", prompt)
+
+    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+        logits, hidden = self._catch_up("draft", text)
+        guesses = [_guess_from(logits[0], text, sampling, rng)]
+        while len(guesses) < count:
+            logits, hidden = self._pass("draft", [guesses[-1].token], hidden, from_model=False)
+            guesses.append(_guess_from(logits[0], text + [each.token for each in guesses], sampling, rng))
+        return guesses
