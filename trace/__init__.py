@@ -2,13 +2,20 @@
 
 from .errors import TraceError
 from .estimator import estimate_like, estimate_trace
+from .forecast import Estimate, estimate
+from .machine import Machine
+from .machines import find_machine
+from .models import find_shape
 from .pricing import CostModel, Seconds, Split, price, split, split_by
 from .record import Operation, Pass, Round, Routing, Totals, Trace
 from .request import Request
 from .shape import ModelShape
+from .survey import fits
 
 __all__ = [
     "CostModel",
+    "Estimate",
+    "Machine",
     "ModelShape",
     "Operation",
     "Pass",
@@ -20,8 +27,12 @@ __all__ = [
     "Totals",
     "Trace",
     "TraceError",
+    "estimate",
     "estimate_like",
     "estimate_trace",
+    "find_machine",
+    "find_shape",
+    "fits",
     "price",
     "split",
     "split_by",

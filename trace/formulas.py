@@ -163,7 +163,7 @@ class Formulas:
     # One formula for each kind of operation.
 
     def elementwise(self, name: str, size: int, flops_each: int, operands: int = 1) -> Step:
-        """Reads `operands` arrays of [tokens, size] and writes one. The other formulas say how they differ from this."""
+        """Reads `operands` arrays of [tokens, size] and writes one. Other formulas say how they differ from it."""
         values = self.tokens * size
         read, written = operands * FLOAT * values, FLOAT * values
         return Step(name, self.tokens, 0, size, flops_each * values, activation_bytes=read, written_bytes=written)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Request:
     context: int | None = None  # tokens to reserve room for; by default, just enough
     cache_format: str = "F16"
     cold: bool = False  # the weights must first be read from disk
+    other_gb: float | None = None  # memory that other programs hold; by default, a guess from the kind of machine
     draft: ModelShape | Literal["mtp", "ngram"] | None = None
     draft_tokens: int | None = None
     acceptance: float | None = None  # the chance that a draft is accepted, given that those before it were
@@ -41,11 +42,13 @@ class Request:
         for name, lowest in least.items():
             if (value := getattr(self, name)) is not None and not lowest <= value <= MOST_TOKENS:
                 raise TraceError(f"{name} must be between {lowest} and {MOST_TOKENS:,}, not {value:,}.")
+        if self.other_gb is not None and not 0 <= self.other_gb < 1e9:
+            raise TraceError(f"other_gb must be a size in GB, zero or more, not {self.other_gb}.")
         if self.prompt_tokens + self.new_tokens == 0:
             raise TraceError("A request needs at least one prompt token or one new token.")
         if self.cached_tokens > self.prompt_tokens:
             raise TraceError(
-                f"The cached prefix ({self.cached_tokens:,} tokens) is longer than the prompt ({self.prompt_tokens:,}). "
+                f"The cached prefix ({self.cached_tokens:,}) is longer than the prompt ({self.prompt_tokens:,}). "
                 "For tokens that come before the prompt, give a depth."
             )
         if self.cache_format not in CACHE_BYTES:
@@ -82,7 +85,7 @@ class Request:
     def draft_shape(self) -> ModelShape | None:
         return self.draft if isinstance(self.draft, ModelShape) else None
 
-    # The defaults for a draft model and for MTP are TokenWalk's. Acceptance depends on the text, so all are assumptions.
+    # Acceptance depends on the text, so these defaults are assumptions. Those for a model and for MTP are TokenWalk's.
 
     @property
     def drafts(self) -> int:
@@ -102,6 +105,14 @@ class Request:
     @property
     def rounds(self) -> int:
         return max(round(self.decode_tokens / self.tokens_per_round), min(self.decode_tokens, 1))
+
+    def to_json(self) -> dict[str, Any]:
+        """With the defaults filled in."""
+        values = vars(self) | {"context": self.reserved}
+        if self.draft:
+            name = self.draft_shape.name if self.draft_shape else self.draft
+            values |= {"draft": name, "draft_tokens": self.drafts, "acceptance": self.accepted_share}
+        return values
 
 
 def draft_problem(shape: ModelShape, request: Request) -> str | None:
