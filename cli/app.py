@@ -2,12 +2,14 @@
 
 import importlib
 import io
+import logging
 import os
 import pkgutil
 import sys
 
 import typer
 
+from ..viz.text import printable
 from . import commands
 
 PANELS = ("Run", "Look inside", "Cost", "Models", "Learn")
@@ -26,6 +28,13 @@ def build(only: str | None = None) -> typer.Typer:
     return app
 
 
+class _Notices(logging.Handler):
+    """Progress and warnings, on standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(self.format(record)), file=sys.stderr)
+
+
 def _is_users_mistake(error: Exception) -> bool:
     from ..engine import EngineError
     from ..trace import TraceError
@@ -40,12 +49,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    logging.basicConfig(format="%(message)s", handlers=[_Notices()])
+    logging.getLogger("cutaway").setLevel(logging.INFO)
     try:
         build(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="cutaway")
     except Exception as error:
         if not _is_users_mistake(error):
             raise
-        from ..viz.text import printable
-
         print(f"Error: {printable(str(error)) or 'out of memory.'}", file=sys.stderr)
         sys.exit(1)

@@ -29,6 +29,12 @@ Threads = Annotated[
     int | None, typer.Option(min=1, help="Threads to compute on.", show_default="the cores", rich_help_panel=_ENGINE)
 ]
 Chunk = Annotated[int, typer.Option(min=1, help="Prompt tokens in one prefill pass.", rich_help_panel=_ENGINE)]
+CacheFormat = Annotated[
+    str | None,
+    typer.Option(
+        "--cache", help="Keep keys and values as f16 or f32.", show_default="f16 if fast", rich_help_panel=_ENGINE
+    ),
+]
 
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.", rich_help_panel=_SAMPLING)]
 TopK = Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=_SAMPLING)]

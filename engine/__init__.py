@@ -1,5 +1,6 @@
 """The inference engine. `load` a model, then ask it for logits or an answer; transformer.py is the forward pass."""
 
+from .conversation import Conversation
 from .errors import EngineError
 from .generation import Generation, Token
 from .hooks import Hook, Site, Step
@@ -9,6 +10,7 @@ from .session import Session
 from .tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "Conversation",
     "EngineError",
     "Generation",
     "Hook",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from .errors import EngineError
 from .kernels.operands import UNDO
 from .sampling import Sampling
 from .session import Session
-from .speculation import Drafter, Guess, ModelDrafter, MtpDrafter, NgramDrafter, judge
+from .speculation import Drafter, Guess, ModelDrafter, MtpDrafter, NgramDrafter, before_the_end, judge
 
 if TYPE_CHECKING:
     from .model import Model
@@ -50,6 +51,7 @@ class Generation:
     """An answer in the making. Iterate over it for tokens as they come; `ids`, `text` and `trace` grow meanwhile.
 
     `sampling` may be changed between tokens. An end token is the last of `ids`, and adds no text.
+    `checkpoint_at` is how much of the prompt a later one will share: see Session.read.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Generation:
         drafter: Drafter | None = None,
         draft_tokens: int = 4,
         ignore_end: bool = False,
+        checkpoint_at: int = 0,
     ) -> None:
         if max_tokens < 1:
             raise EngineError(f"The number of tokens to generate must be 1 or more, not {max_tokens}.")
@@ -76,7 +79,7 @@ class Generation:
         self.ids: list[int] = []
         self.text = ""
         self.stop_reason: Literal["end", "length", "context"] | None = None
-        self._max_tokens = max_tokens
+        self._max_tokens, self._checkpoint_at = max_tokens, checkpoint_at
         self._limit = min(len(self.prompt_ids) + max_tokens, session.model.context + 1)
         self._stop_ids = frozenset() if ignore_end else session.model.tokenizer.stop_ids
         self._rng = np.random.default_rng(seed)
@@ -94,21 +97,25 @@ class Generation:
 
     def _choose(self) -> Iterator[Token]:
         session, text = self.session, list(self.prompt_ids)
-        logits = session.read(text)
+        logits = session.read(text, checkpoint_at=self._checkpoint_at)
         tokens = self._settle(text, [], logits)
         while True:
             yield from tokens
             if self.drafter and len(text) == len(self.prompt_ids):
-                self.drafter.prepare(self.prompt_ids)
+                self.drafter.prepare(self.prompt_ids, self._checkpoint_at)
             text += [token.id for token in tokens]
-            count = min(self.draft_tokens, self._limit - len(text) - 1)
-            guesses = self.drafter.guess(text, count, self.sampling, self._rng) if self.drafter and count else []
-            if guesses:
+            if guesses := self._draft(text):
                 drafted = [guess.token for guess in guesses]
                 logits = session.feed([text[-1], *drafted], "verify", logits=1 + len(drafted), tentative=True)
             else:
                 logits = session.feed(text[-1:]) if session.use_cache else session.read(text, "decode")
             tokens = self._settle(text, guesses, logits)
+
+    def _draft(self, text: list[int]) -> list[Guess]:
+        count = min(self.draft_tokens, self._limit - len(text) - 1)
+        if not self.drafter or not count:
+            return []
+        return list(islice(before_the_end(self.drafter.guesses(text, self.sampling, self._rng), self._stop_ids), count))
 
     def _settle(self, text: list[int], guesses: list[Guess], logits: np.ndarray) -> list[Token]:
         """The tokens that one pass yields: the guesses up to the first rejection, then one of the model's own."""
@@ -120,8 +127,7 @@ class Generation:
                 chosen, origin = candidates.draw(self._rng), "bonus" if guesses else "sampled"
             else:
                 chosen = judge(guess, candidates, self._rng)
-                # An end token closes the round, and is counted as the model's own.
-                origin = "accepted" if chosen == guess.token and chosen not in self._stop_ids else "corrected"
+                origin = "accepted" if chosen == guess.token else "corrected"
             tokens.append(Token(chosen, "", row, pass_index, origin))
             if origin != "accepted":
                 break

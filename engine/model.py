@@ -90,7 +90,7 @@ class Model:
         session.feed([0])
         if drafter:
             drafter.prepare([0])
-            drafter.guess([0, 0], 1, Sampling(), np.random.default_rng(0))
+            next(drafter.guesses([0, 0], Sampling(), np.random.default_rng(0)))
         return set(session.run.recorder.trace().column("name").tolist())
 
     @cached_property

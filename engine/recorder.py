@@ -27,9 +27,6 @@ class Recorder:
     """The record so far. A target and its drafter share one, so that their passes stand in one table."""
 
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         self.origin: float | None = None  # the clock's reading at time 0
         self.passes: list[Pass] = []
         self.routing: dict[tuple[int, int], Routing] = {}

@@ -71,6 +71,9 @@ class Session:
         if self.streams is not None:
             self.streams.clear()
 
+    def record_afresh(self) -> None:
+        self.run.recorder = Recorder()
+
     def one_pass(
         self, phase: str, position: int, ids: Sequence[int], logits: int, role: ModelRole | None = None
     ) -> AbstractContextManager[None]:
@@ -102,29 +105,25 @@ class Session:
             self.streams.extend(stream)
         return scores
 
-    def read(self, ids: Sequence[int], phase: str = "prefill", logits: int = 1) -> np.ndarray:
-        """Make `ids` the whole text, running in chunks only what the cache lacks. Returns logits as `feed` does."""
+    def read(self, ids: Sequence[int], phase: str = "prefill", logits: int = 1, checkpoint_at: int = 0) -> np.ndarray:
+        """Make `ids` the whole text, running in chunks only what the cache lacks. Returns logits as `feed` does.
+
+        A sliding window or DeltaNet can't go back far. `checkpoint_at` keeps what they need to return to that length.
+        """
         ids = self.model.check_ids(ids)
         first_wanted = len(ids) - logits
         self.rewind(min(common_prefix(self.ids, ids), first_wanted) if self.use_cache else 0)
+        forgetful = [layer for layer, state in enumerate(self.states) if _forgets(state)]
         scores = np.empty((logits, self.model.vocabulary), np.float32)
-        for start in range(len(self.ids), len(ids), self.chunk):
+        while (start := len(self.ids)) < len(ids):
             end = min(start + self.chunk, len(ids))
+            if forgetful and start < checkpoint_at:
+                end = min(end, checkpoint_at)
             wanted = max(0, end - max(start, first_wanted))
             scores[end - wanted - first_wanted :][:wanted] = self.feed(ids[start:end], phase, wanted)
+            if end == checkpoint_at:
+                self._checkpoint = end, {layer: _snapshot(self.states[layer]) for layer in forgetful}
         return scores
-
-    @property
-    def forgets(self) -> bool:
-        """Whether some layer can't go back to any earlier token: a sliding window, or DeltaNet."""
-        return any(map(_forgets, self.states))
-
-    def checkpoint(self) -> None:
-        """Keep what is needed to come back to this token, however far the text goes on."""
-        self._checkpoint = (
-            len(self.ids),
-            {i: _snapshot(state) for i, state in enumerate(self.states) if _forgets(state)},
-        )
 
     def rewind(self, length: int) -> int:
         """Go back to the first `length` tokens, or failing that to the checkpoint or the start. Returns how many remain."""

@@ -6,7 +6,8 @@ exactly the model's own distribution, however poor the guesses are (Leviathan et
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -38,12 +39,23 @@ def judge(guess: Guess, target: Candidates, rng: np.random.Generator) -> int:
     return int(target.ids[draw(owed, rng)]) if owed.any() else target.draw(rng)
 
 
+def before_the_end(guesses: Iterator[Guess], end_ids: Collection[int]) -> Iterator[Guess]:
+    """Stop at a guessed end token: the verifying pass gives one token for free, and nothing can follow that one.
+
+    The guesses that are left were then really drawn from the other tokens, and `judge` must be told so.
+    """
+    for token, among in guesses:
+        if token in end_ids:
+            return
+        yield Guess(token, among if len(among.ids) == 1 else among.keep(~np.isin(among.ids, list(end_ids))))
+
+
 class Drafter(Protocol):
-    def prepare(self, prompt: list[int]) -> None:
+    def prepare(self, prompt: list[int], checkpoint_at: int = 0) -> None:
         """Catch up with a prompt that the model has just read."""
 
-    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
-        """Up to `count` tokens that may follow the text."""
+    def guesses(self, text: list[int], sampling: Sampling, rng: np.random.Generator) -> Iterator[Guess]:
+        """Tokens that may follow the text, each worked out only when it is asked for."""
         ...
 
 
@@ -57,20 +69,19 @@ class NgramDrafter:
 
     LONGEST, SHORTEST = 4, 2
 
-    def prepare(self, prompt: list[int]) -> None:
+    def prepare(self, prompt: list[int], checkpoint_at: int = 0) -> None:
         self._follows: dict[tuple[int, ...], int] = {}  # an n-gram to the position after its latest appearance
         self._indexed = 0
 
-    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+    def guesses(self, text: list[int], sampling: Sampling, rng: np.random.Generator) -> Iterator[Guess]:
         sizes = range(self.LONGEST, self.SHORTEST - 1, -1)
         for end in range(self._indexed, len(text)):
             self._follows.update((tuple(text[end - size : end]), end) for size in sizes if size <= end)
         self._indexed = len(text)
         for size in sizes:
             if start := self._follows.get(tuple(text[-size:])):
-                following = text[start : start + count]
-                return [Guess(token, Candidates.certain(token)) for token in (following * count)[:count]]
-        return []
+                return (Guess(token, Candidates.certain(token)) for token in cycle(text[start:]))
+        return iter(())
 
 
 class ModelDrafter:
@@ -79,29 +90,28 @@ class ModelDrafter:
     def __init__(self, draft: Model, target: Session) -> None:
         _check_same_vocabulary(draft, target.model)
         self.session = Session(draft, chunk=target.chunk, cache_format=target.cache_format, record=target.run.record)
-        self.session.role, self.session.run.recorder = "draft", target.run.recorder
+        self.session.role, self.target = "draft", target
         self.vocabulary = min(draft.vocabulary, target.model.vocabulary)  # the rest is padding
 
     def _known(self, ids: list[int]) -> list[int]:
         return [token if token < self.vocabulary else 0 for token in ids]
 
-    def prepare(self, prompt: list[int]) -> None:
-        self.session.read(self._known(prompt[: self.session.model.context]), logits=0)
+    def prepare(self, prompt: list[int], checkpoint_at: int = 0) -> None:
+        self.session.run.recorder = self.target.run.recorder
+        self.session.read(self._known(prompt[: self.session.model.context]), logits=0, checkpoint_at=checkpoint_at)
         self._agreed = len(self.session.ids)
 
-    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
-        session, guesses = self.session, []
-        count = min(count, session.model.context - len(text))
-        if count <= 0:
-            return []
+    def guesses(self, text: list[int], sampling: Sampling, rng: np.random.Generator) -> Iterator[Guess]:
+        session, guessed = self.session, []
+        if len(text) > session.model.context:
+            return
         since = self._known(text[self._agreed : -1])
         session.rewind(self._agreed + common_prefix(session.ids[self._agreed :], since))
         unread, self._agreed = self._known(text[len(session.ids) :]), len(text)
-        for _ in range(count):
+        while len(text) + len(guessed) <= session.model.context:
             logits = session.feed(unread, "draft", tentative=True)[0, : self.vocabulary]
-            guesses.append(_guess_from(logits, text + [each.token for each in guesses], sampling, rng))
-            unread = [guesses[-1].token]
-        return guesses
+            yield (guess := _guess_from(logits, text + guessed, sampling, rng))
+            guessed += (unread := [guess.token])
 
 
 def _check_same_vocabulary(draft: Model, target: Model) -> None:
@@ -154,13 +164,13 @@ class MtpDrafter:
             result = self._pass(phase if last else "prefill", ids, hidden, from_model=True)
         return result
 
-    def prepare(self, prompt: list[int]) -> None:
+    def prepare(self, prompt: list[int], checkpoint_at: int = 0) -> None:
         self._catch_up("prefill", prompt)
 
-    def guess(self, text: list[int], count: int, sampling: Sampling, rng: np.random.Generator) -> list[Guess]:
+    def guesses(self, text: list[int], sampling: Sampling, rng: np.random.Generator) -> Iterator[Guess]:
         logits, hidden = self._catch_up("draft", text)
-        guesses = [_guess_from(logits[0], text, sampling, rng)]
-        while len(guesses) < count:
-            logits, hidden = self._pass("draft", [guesses[-1].token], hidden, from_model=False)
-            guesses.append(_guess_from(logits[0], text + [each.token for each in guesses], sampling, rng))
-        return guesses
+        guessed: list[int] = []
+        while True:
+            yield (guess := _guess_from(logits[0], text + guessed, sampling, rng))
+            guessed.append(guess.token)
+            logits, hidden = self._pass("draft", [guess.token], hidden, from_model=False)

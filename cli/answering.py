@@ -1,0 +1,38 @@
+"""Prints an answer as it is generated, and then how it went."""
+
+import sys
+from typing import Any
+
+from ..engine import Generation
+from ..viz.text import duration, printable
+
+
+def stream_answer(answer: Generation) -> None:
+    for token in answer:
+        print(printable(token.text), end="", flush=True)
+    print(flush=True)
+
+
+def answer_data(answer: Generation) -> dict[str, Any]:
+    data = {"prompt_ids": answer.prompt_ids, "ids": answer.ids, "text": answer.text, "stop_reason": answer.stop_reason}
+    if answer.drafter:
+        rounds = answer.trace.rounds
+        data |= {"drafted": sum(len(r.drafted) for r in rounds), "accepted": sum(r.accepted for r in rounds)}
+    return data
+
+
+def report_speed(answer: Generation) -> None:
+    """One line on standard error, from the measured passes."""
+    trace = answer.trace
+    prefill = [each for each in trace.passes if each.phase == "prefill"]
+    read = sum(each.tokens for each in prefill if each.model == "target")
+    reading = sum(each.seconds for each in prefill)
+    parts = [f"read {read} tokens in {duration(reading)}"]
+    if read < len(answer.prompt_ids):
+        parts[0] += f" ({len(answer.prompt_ids) - read} more were in the cache)"
+    if len(answer.ids) > 1:
+        parts.append(f"wrote {len(answer.ids)} at {(len(answer.ids) - 1) / (trace.seconds - reading):.1f} tokens/s")
+    if answer.drafter:
+        parts.append("accepted {accepted} of {drafted} drafted".format(**answer_data(answer)))
+    ending = {"length": " Stopped at the limit: -n allows more.", "context": " Stopped: the context is full."}
+    print(f"Measured: {', '.join(parts)}.{ending.get(answer.stop_reason or '', '')}", file=sys.stderr)

@@ -1,0 +1,67 @@
+"""`cutaway chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from .. import options
+
+PANEL = "Run"
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() its line editing)
+        print("Type a message. Ctrl-C stops a reply; Ctrl-D or /quit leaves.", file=sys.stderr)
+    with suppress(EOFError, KeyboardInterrupt):
+        while (line := input("> " if interactive else "").strip()) not in ("/quit", "/exit"):
+            if line:
+                yield line
+
+
+def command(
+    model: options.Model = None,
+    tokens: options.NewTokens = 256,
+    system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
+    raw: options.Raw = False,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.Seed = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = 4,
+    kernels: options.Kernels = "fast",
+    threads: options.Threads = None,
+    chunk: options.Chunk = 512,
+) -> None:
+    """Talk for several turns, reusing the cache."""
+    from ...engine import Conversation, Sampling
+    from ..answering import report_speed, stream_answer
+    from ..loading import load_model
+
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    conversation = Conversation(
+        load_model(model, kernels, threads),
+        sampling,
+        system=system,
+        raw=raw,
+        seed=seed,
+        draft=draft,
+        draft_tokens=draft_tokens,
+        chunk=chunk,
+    )
+    for line in _lines():
+        reply = conversation.say(line, tokens)
+        try:
+            stream_answer(reply)
+        except KeyboardInterrupt:
+            print()
+        else:
+            report_speed(reply)
