@@ -68,7 +68,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        extensions = [loopcontrols, _GenerationTag]
+        # The optimiser would run the checks on constants once, while compiling, and then drop them.
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
         self.steps = 0
         self.filters.update(tojson=_to_json, _counted=self._counted, _bounded=self._bounded)
         functions: dict[str, Any] = {
@@ -91,6 +93,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def _bounded(self, value: Any) -> Any:
         if isinstance(value, str | list | tuple):
             _check_length(len(value))
+            self._spend(len(value) // 10_000)
         return value
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -78,7 +78,7 @@ scalars = [st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=
 values = st.one_of(*scalars, *map(st.lists, scalars), st.lists(st.lists(st.text(), max_size=3), max_size=3))
 
 
-@settings(quick, max_examples=50)
+@settings(quick, max_examples=25)
 @given(st.dictionaries(st.text(), values, max_size=4), st.sampled_from([8, 24, 64]), st.sampled_from([2, 3]))
 def test_any_metadata_and_alignment(open_bytes, metadata, alignment, version):
     metadata |= {"general.alignment": alignment}

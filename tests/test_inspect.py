@@ -110,7 +110,7 @@ def test_tokens_of_several_models():
     results = run("tokens", text, *models, "--json")["models"]
     assert [result["ids"] for result in results] == [cases[name][place]["ids"] for name in names]
     assert bytes(byte for token in results[0]["tokens"] for byte in token["bytes"]) == text.encode()
-    assert run("tokens", text, *models).count("from a vocabulary") == 2
+    assert run("tokens", text, *models).count("(counted)") == 2
     screen = run("tokens", "[b] the\x1b", *models[:2])
     assert "[│b│]│·the│\\x1b" in screen and "20 74 68 65" in screen
     assert "0 tokens" in run("tokens", "", *models[:2])

@@ -169,8 +169,9 @@ def test_template_features():
     source = (
         "{% for n in range(9) %}\n  {% if n == 2 %}{% break %}{% endif %}{{ loop.revindex }}{% endfor %}"
         "{% generation %}{{ '<a>' + (x|tojson) }}{% endgeneration %}{{ bos_token ~ absent|default('!') }}"
+        "{% set y | trim %} a {% endset %}{% filter upper %}{{ y }}{% endfilter %}"
     )
-    assert with_template(source).render_chat(HELLO, x={"z": "é<", "a": 1}) == '98<a>{"z": "é<", "a": 1}<s>!'
+    assert with_template(source).render_chat(HELLO, x={"z": "é<", "a": 1}) == '98<a>{"z": "é<", "a": 1}<s>!A'
 
 
 @pytest.mark.parametrize(
@@ -182,6 +183,7 @@ def test_template_features():
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'other' %}", "failed"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "too long"),
+        ("{% for _ in 'abcdefghij' %}" * 7 + "{% endfor %}" * 7, "too long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ 'a' * 10 ** 9 }}", "too much"),
         ("{{ 9 ** 99999 }}", "too large"),

@@ -109,7 +109,7 @@ def metadata_view(metadata: Mapping[str, Any]) -> RenderableType:
     table = plain_table("key", "value")
     for key, value in metadata.items():
         text = f"{value:.7g}" if isinstance(value, float) else repr(value[:40] if isinstance(value, list) else value)
-        if len(text) > (40 if isinstance(value, list) else 120):
+        if isinstance(value, list | str) and len(text) > (40 if isinstance(value, list) else 120):
             text = f"{text[:20]}… ({len(value):,} {'items' if isinstance(value, list) else 'characters'})"
         table.add_row(*_cells(key, text))
     return table

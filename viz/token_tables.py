@@ -25,8 +25,7 @@ def plain_table(*columns: str) -> Table:
 
 def _summary(result: Mapping[str, Any]) -> Text:
     count, size = len(result["ids"]), sum(len(token["bytes"]) for token in result["tokens"])
-    density = f", {size / count:.3g} bytes a token" if count else ""
-    counts = f": {count:,} token{'s' * (count != 1)}{density} (counted), from a vocabulary of {result['vocabulary']:,}"
+    counts = f": {count:,} token{'s' * (count != 1)} for {size:,} B (counted); vocabulary {result['vocabulary']:,}"
     return Text.assemble((printable(result["model"]), "bold"), counts)
 
 

@@ -1,10 +1,12 @@
 """Fetching files from a repository on the Hugging Face hub."""
 
 import errno
+import logging
 import os
 import re
 import threading
 from pathlib import Path
+from typing import Any
 
 from .errors import DownloadError, WeightsError
 
@@ -38,7 +40,11 @@ class Repository:
                 if path is not None and _COMMIT.fullmatch(self.revision):  # remembered as absent, and always will be
                     return None
                 self._reach(filename)
-                path = hub.hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self._cache)
+                if filename.endswith((".safetensors", ".gguf")):
+                    logging.getLogger("cutaway").info("Downloading %s from %s", filename, self.name)
+                path = hub.hf_hub_download(
+                    self.name, filename, revision=self.revision, cache_dir=self._cache, tqdm_class=_progress_bar()
+                )
         except errors.HFValidationError:
             raise WeightsError(f"{self.name!r} is not a repository's name, which is OWNER/REPO.") from None
         except Exception as error:  # its HTTP and storage libraries each have their own errors
@@ -83,6 +89,17 @@ class Repository:
         if failures:
             raise failures[0]
         self._reached = True
+
+
+def _progress_bar() -> Any:
+    """The client's own, without the long label that leaves no room for the bar in 80 columns."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"desc": "", "leave": False})
+
+    return Bar
 
 
 def _status(error: BaseException) -> int | None:

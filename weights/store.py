@@ -1,6 +1,7 @@
 """From whatever the user calls a model to a GGUF file on disk, downloading and converting if need be."""
 
 import difflib
+import logging
 import os
 import re
 from pathlib import Path
@@ -63,7 +64,8 @@ def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], quan
     if output.is_dir() or not output.parent.is_dir():
         raise WeightsError(f"Can't write {output}. Name a file in a folder that exists.")
     name, _, revision = text.removeprefix("hf:").partition("@")
-    if text and os.path.isdir(folder := os.path.expanduser(text)):
+    folder = os.path.expanduser(text)
+    if os.path.isdir(folder):
         write_gguf(Checkpoint.in_folder(Path(folder)), output, quant.upper())
     elif os.path.exists(folder):
         raise WeightsError(f"{text} is a file. Name the folder that holds config.json and the safetensors.")
@@ -171,7 +173,13 @@ def _converted(name: str, quant: str) -> Path:
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
+        lock = filelock.FileLock(path.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=1)
+        except filelock.Timeout:
+            logging.getLogger("cutaway").warning("Waiting for another process, which is preparing %s.", name)
+            held = lock.acquire()
+        with held:
             if not path.is_file():  # another process may have made it while we waited
                 for leftover in path.parent.glob(f".{path.name}.*.partial"):  # from one that was killed
                     leftover.unlink()
