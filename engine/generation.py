@@ -76,6 +76,7 @@ class Generation:
         self.session, self.drafter, self.draft_tokens = session, drafter, draft_tokens
         self.prompt_ids = session.model.check_ids(prompt_ids)
         self.sampling = sampling or Sampling()
+        self.judge = judge  # the exercises put a learner's rule here
         self.ids: list[int] = []
         self.text = ""
         self.stop_reason: Literal["end", "length", "context"] | None = None
@@ -126,7 +127,7 @@ class Generation:
             if guess is None:
                 chosen, origin = candidates.draw(self._rng), "bonus" if guesses else "sampled"
             else:
-                chosen = judge(guess, candidates, self._rng)
+                chosen = self.judge(guess, candidates, self._rng)
                 origin = "accepted" if chosen == guess.token else "corrected"
             tokens.append(Token(chosen, "", row, pass_index, origin))
             if origin != "accepted":

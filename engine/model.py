@@ -121,7 +121,8 @@ class Model:
             raise EngineError("Token ids must be a flat list of whole numbers. tokenizer.encode makes one from text.")
         if after + len(array) > self.context:
             raise EngineError(
-                f"The text has {after + len(array):,} tokens, but {self.name}'s context holds {self.context:,}. Shorten it."
+                f"The text has {after + len(array):,} tokens, but {self.name}'s context holds {self.context:,}. "
+                "Shorten it."
             )
         checked = array.tolist()
         if not 0 <= min(checked) <= max(checked) < self.vocabulary:

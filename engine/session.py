@@ -126,7 +126,7 @@ class Session:
         return scores
 
     def rewind(self, length: int) -> int:
-        """Go back to the first `length` tokens, or failing that to the checkpoint or the start. Returns how many remain."""
+        """Go back to `length` tokens, or failing that to the checkpoint or the start. Returns how many remain."""
         length = min(length, len(self.ids))
         if self._checkpoint and self._checkpoint[0] > length:
             self._checkpoint = None

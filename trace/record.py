@@ -160,7 +160,9 @@ class Trace:
     def select(self, *, phase: str | None = None, pass_index: int | None = None, **columns: str | int) -> Trace:
         """The part that matches, as in `select(phase="decode", layer=3, kind="projection")`."""
         passes = tuple(each for each in self.passes if phase in (None, each.phase) and pass_index in (None, each.index))
-        part = replace(self, passes=passes, table=self.table[np.isin(self.table["pass_index"], [p.index for p in passes])])
+        part = replace(
+            self, passes=passes, table=self.table[np.isin(self.table["pass_index"], [p.index for p in passes])]
+        )
         for key, value in columns.items():
             part = replace(part, table=part.table[part.column(key) == value])
         return part

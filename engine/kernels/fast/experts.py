@@ -46,7 +46,7 @@ def router(x: np.ndarray, weight: Matrix, k: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _group_by_expert(experts: Pointer, count: Pointer, ends: Pointer, used: Pointer, order: Pointer) -> Variable:
-    """A counting sort. The (token, rank) places of expert e end at order[ends[e]]. Returns how many experts have any."""
+    """A counting sort. Expert e's (token, rank) places end at order[ends[e]]. Returns how many experts have any."""
     for place in loop(experts.size):
         count[experts[place].to(i64)] += 1
     total, busy = Variable(constant(0)), Variable(constant(0))

@@ -42,7 +42,7 @@ def layout_for(format: str) -> Quantised | Floating:
 
 
 def prefers_floats(layout: Quantised | Floating) -> bool:
-    """Without VNNI, AVX-512 takes four instructions for 64 signed bytes: as many as for floats, which need no scales."""
+    """Without VNNI, 64 signed bytes take AVX-512 four instructions: as many as floats, which need no scales."""
     return isinstance(layout, Floating) or (SIMD == "avx512" and layout.largest == SIGNED)
 
 
