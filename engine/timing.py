@@ -1,7 +1,8 @@
-"""Measures prefill and decode speed the way llama-bench does: on random tokens, without sampling."""
+"""Measures speed the way llama-bench does, on random tokens, and notices when other programs spoil a measurement."""
 
-from time import perf_counter
-from typing import Any, NamedTuple
+import os
+from time import perf_counter, process_time, thread_time
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -49,3 +50,52 @@ def measure_speeds(
             results.append(tokens / (perf_counter() - start))
         del results[:1]  # the first run only warms up
     return speeds
+
+
+class Crowding(NamedTuple):
+    """What else the machine was doing during a measurement."""
+
+    other_cores: float  # that other programs kept busy, on average
+    spare_cores: int  # that the measurement had no use for
+    paused_share: float  # of the time, for which the measuring thread was not running
+
+    @property
+    def busy(self) -> bool:
+        return self.other_cores > self.spare_cores + 0.3 or self.paused_share > 0.1
+
+
+class Watch:
+    """`with Watch(threads) as watch:` around some computing, and then `watch.crowding`."""
+
+    TICK = 0.01  # the system counts each core's time in steps of about this many seconds
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+    def _clocks(self) -> np.ndarray:
+        import psutil
+
+        cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self.cores]
+        working = sum(getattr(times, state, 0) for times in cores for state in ("user", "nice", "system", "steal"))
+        return np.array([working, process_time(), thread_time(), perf_counter()])
+
+    def __enter__(self) -> Self:
+        self._start = self._clocks()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        everyone, ours, this_thread, wall = (self._clocks() - self._start).tolist()
+        others = max(everyone - ours - self.TICK * len(self.cores), 0)
+        # With more threads than cores, our own threads pause each other.
+        paused = max(wall * min(len(self.cores) / self.threads, 1) - this_thread - 2 * self.TICK, 0)
+        self.crowding = Crowding(others / wall, max(len(self.cores) - self.threads, 0), paused / wall)
+
+
+def is_quiet(threads: int) -> bool:
+    """Whether a measurement begun now would have the cores that it needs."""
+    with Watch(threads) as watch:
+        end = perf_counter() + 0.2
+        while perf_counter() < end:
+            pass
+    return watch.crowding.other_cores < watch.crowding.spare_cores + 0.1 and watch.crowding.paused_share == 0

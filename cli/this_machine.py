@@ -1,0 +1,12 @@
+"""This machine's cost model, for the commands that price a run."""
+
+from ..engine.calibration import calibrate, calibrated
+from ..trace import ModelShape
+from ..trace.local import LocalMachine
+
+__all__ = ["calibrated", "calibrated_for"]
+
+
+def calibrated_for(shape: ModelShape, threads: int | None = None) -> LocalMachine:
+    """For a model that isn't loaded: what our fast kernels would make of its shape here."""
+    return calibrate([shape], "fast", threads)

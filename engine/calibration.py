@@ -1,0 +1,141 @@
+"""Measures this machine for the cost model, and remembers the result. Only what a model needs is measured."""
+
+import hashlib
+import importlib
+import json
+import logging
+import math
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..trace import ModelShape, Trace
+from ..trace.files import write_atomically
+from ..trace.local import PRODUCTS, Benchmark, LocalMachine, Memory, Point, benchmarks_for
+from ..weights.formats import FORMATS
+from ..weights.store import cache_dir
+from .architectures import ARCHITECTURES
+from .calibration_bench import Bench
+from .errors import EngineError
+from .kernels import reference
+from .model import Model, _thread_count
+from .seam import KERNEL_LOCK
+from .timing import Watch, is_quiet
+
+VERSION = 1  # of the stored file
+
+_log = logging.getLogger("cutaway")
+
+
+def calibrated(subject: Model | Trace, *, afresh: bool = False) -> LocalMachine:
+    """This machine's cost model for a model, or for the run behind a trace. It takes a few seconds the first time.
+
+    Of its subject it uses the shape, the kernel set and the number of threads, and never a measured time.
+    """
+    if isinstance(subject, Model):
+        return calibrate([subject.shape], subject.kernels, subject.threads, afresh=afresh)
+    if subject.shape is None:
+        raise EngineError("This trace doesn't say what shape its model has, so there is nothing to calibrate for.")
+    shapes, notes = [subject.shape, *filter(None, [subject.draft_shape])], subject.notes
+    return calibrate(shapes, notes.get("kernels", "fast"), notes.get("threads"), notes.get("cache_format"), afresh)
+
+
+def calibrate(
+    shapes: list[ModelShape], kernels: str, threads: int | None, cache_format: str | None = None, afresh: bool = False
+) -> LocalMachine:
+    if kernels not in ("fast", "reference"):
+        raise EngineError(f"The kernels are 'fast' or 'reference', not {kernels!r}.")
+    threads = _thread_count(threads)
+    if cache_format not in ("F16", "F32"):
+        cache_format = "F16" if kernels == "fast" else "F32"
+    wanted = list(dict.fromkeys(_runnable(each) for shape in shapes for each in benchmarks_for(shape, cache_format)))
+    wanted = [each for each in wanted if hasattr(reference, each.kind)]
+    path, format = stored_path(kernels, threads), wanted[0].format
+    with KERNEL_LOCK:
+        stored = read_stored(path, _fingerprint())
+        if stored is None or (stored["busy"] and (afresh or is_quiet(threads))):
+            stored = {"version": VERSION, "fingerprint": _fingerprint(), "busy": False, "memory": {}, "timings": {}}
+        missing = [each for each in wanted if afresh or str(each) not in stored["timings"]]
+        needs_memory = afresh or format not in stored["memory"]
+        if missing or needs_memory:
+            _log.info("Measuring this machine with micro-benchmarks. It takes a few seconds, and the result is kept.")
+            _measure(stored, shapes[0], kernels, threads, format, cache_format if needs_memory else None, missing)
+            try:
+                write_atomically(path, json.dumps(stored))
+            except OSError as error:
+                _log.warning("Can't keep the calibration (%s). Set CUTAWAY_CACHE to a folder you can write.", error)
+    timings = {each: tuple(Point(*point) for point in stored["timings"][str(each)]) for each in wanted}
+    return LocalMachine(processor_name(), kernels, threads, Memory(**stored["memory"][format]), timings, stored["busy"])
+
+
+def _runnable(benchmark: Benchmark) -> Benchmark:
+    """A shape that comes from a catalogue may give only its bits for each weight. Q4_K then stands in."""
+    if benchmark.format and benchmark.format not in FORMATS:
+        return benchmark._replace(format="Q4_K" if benchmark.kind != "router" else "F32")
+    return benchmark
+
+
+def _measure(
+    stored: dict[str, Any],
+    shape: ModelShape,
+    kernels: str,
+    threads: int,
+    format: str,
+    cache_format: str | None,
+    benchmarks: list[Benchmark],
+) -> None:
+    """Add to `stored`: the benchmarks, and with a cache format also memory and Python."""
+    architecture = ARCHITECTURES.get(shape.architecture)
+    kernel_set = importlib.import_module(f".kernels.{kernels}", __package__)
+    products = [[each] for each in benchmarks if each.kind in PRODUCTS]  # one at a time: each has many weights
+    with Watch(threads) as watch, np.errstate(all="ignore"):
+        bench = Bench(kernel_set, threads, format, bool(architecture and architecture.adjacent_pairs))
+        if cache_format:
+            stored["memory"][format] = bench.memory(
+                shape.heads // shape.kv_heads, shape.head_size, cache_format
+            )._asdict()
+        for group in filter(None, [*products, [each for each in benchmarks if each.kind not in PRODUCTS]]):
+            timings = bench.time(group, seconds=0.7 if group[0].format == format or group not in products else 0.3)
+            stored["timings"] |= {str(each): points for each, points in timings.items()}
+    stored["busy"] |= watch.crowding.busy
+
+
+def stored_path(kernels: str, threads: int) -> Path:
+    return cache_dir() / "calibration" / f"{kernels}-{threads}.json"
+
+
+def read_stored(path: Path, fingerprint: str) -> dict[str, Any] | None:
+    """The file's contents, unless it is missing, damaged or about other code or hardware: it is simply made again."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+        stored = json.loads(path.read_bytes())
+        memories = [Memory(**each) for each in stored["memory"].values()]
+        lists = [Point(*point) for points in stored["timings"].values() for point in points or [()]]
+        lists += [numbers for each in memories for numbers in (each.working_sets, each.rates, each[2:])]
+        sound = all(numbers and all(0 < number < math.inf for number in numbers) for numbers in lists)
+        sound &= all(len(each.working_sets) == len(each.rates) for each in memories) and stored["busy"] in (True, False)
+        if sound and (stored["version"], stored["fingerprint"]) == (VERSION, fingerprint):
+            return stored
+    return None
+
+
+@cache
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _fingerprint() -> str:
+    """Timings hold for one processor and one version of the code that was timed."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("kernels/**/*.py"), *here.glob("calibration_*.py"), here / "seam.py"])
+    settings = [os.environ.get(name) for name in ("CUTAWAY_SIMD", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
+    facts = [processor_name(), os.cpu_count(), platform.python_version(), np.__version__, *settings]
+    return hashlib.sha256(b"".join([repr(facts).encode(), *(path.read_bytes() for path in sources)])).hexdigest()[:16]

@@ -1,0 +1,180 @@
+"""Times kernels on made-up operands, in the two conditions that a pass can put them in.
+
+Cached: the operation has just run, so its code and operands are in the processor's cache. Streamed: its weights are in
+memory only, and other weights have pushed its code out of the nearest caches, as in a pass through a large model.
+
+Every figure is a median over rounds, and each round visits every probe, so that a disturbance spoils none of them.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from pathlib import Path
+from time import perf_counter
+from types import ModuleType
+
+import numpy as np
+
+from ..trace import Pass
+from ..trace.local import Benchmark, Memory, Point, coordinates
+from . import counting
+from .calibration_probes import MATRICES, Operands, Probe, Workshop, matrix_shape
+from .recorder import Recorder
+from .seam import Seam
+
+MEGABYTE = 2**20
+_SLOW = 1e9  # bytes of weights a second. A kernel below this waits for its own arithmetic, wherever the weights are.
+
+
+def _medians(one_round: Callable[[], Sequence[float]], seconds: float, most: int = 15) -> list[float]:
+    one_round()  # compiles, and touches fresh memory
+    rounds, deadline = [], perf_counter() + seconds
+    while len(rounds) < 3 or (len(rounds) < most and perf_counter() < deadline):
+        rounds.append(one_round())
+    return np.median(rounds, axis=0).tolist()
+
+
+def _beyond_the_caches() -> int:
+    """A number of bytes that no cache of this processor holds. Only Linux says how large those are."""
+    import psutil
+
+    try:
+        sizes = [path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
+        largest = max((1024 * int(size.removesuffix("K")) for size in sizes), default=0)
+    except (OSError, ValueError):
+        largest = 0
+    wanted = min(max(3 * largest, 256 * MEGABYTE), 1024 * MEGABYTE)
+    return min(wanted, max(psutil.virtual_memory().available // 4, 32 * MEGABYTE))
+
+
+class Bench:
+    """`format` is that of the ballast: the weights that are streamed to push everything else out of the caches."""
+
+    def __init__(self, kernels: ModuleType, threads: int, format: str, adjacent_pairs: bool) -> None:
+        self.kernels, self.threads, self.format = kernels, threads, format
+        if hasattr(kernels, "use_threads"):
+            kernels.use_threads(threads)
+        self.workshop = Workshop(kernels, adjacent_pairs)
+        self.slow = self._is_slow(format)
+        shape = matrix_shape(format, *MATRICES[2])
+        self.ballast = self.workshop.matrices(format, [shape] * (1 if self.slow else _beyond_the_caches() // MEGABYTE))
+        self._token, self._next_ballast = self.workshop.floats(1, shape[1]), cycle(self.ballast)
+
+    def _is_slow(self, format: str) -> bool:
+        (matrix,) = self.workshop.matrices(format, [matrix_shape(format, *MATRICES[2])])
+        operands = self.workshop.floats(1, matrix.inputs), matrix
+        fastest = min(_timed(self.kernels.projection, operands) for _ in range(5))
+        return matrix.packed is None or matrix.nbytes / fastest < _SLOW
+
+    def _stream(self, matrices: int) -> None:
+        for _ in range(0 if self.slow else matrices):
+            self.kernels.projection(self._token, next(self._next_ballast))
+
+    def memory(self, group: int, head_size: int, cache_format: str) -> Memory:
+        counts = sorted({min(2**power, len(self.ballast)) for power in range(11)})
+        size = self.ballast[0].nbytes
+
+        def one_round() -> list[float]:
+            rates = []
+            for count in counts:
+                laps = max(16 // count, 1)
+                for matrices in (self.ballast[:count] * (2 if count > 1 else 1), self.ballast[:count] * laps):
+                    start = perf_counter()  # the first trip only fills the caches
+                    for matrix in matrices:
+                        self.kernels.projection(self._token, matrix)
+                    rate = len(matrices) * size / (perf_counter() - start)
+                rates.append(rate)  # pyright: ignore[reportPossiblyUnboundVariable]
+            return rates
+
+        rates = _medians(one_round, 0.05 if self.slow else 0.4)
+        small = self._python(256, 256, 1, 4, group, head_size, cache_format)
+        large = self._python(512, 2048, *((1, 1) if self.slow else (8, 3)), group, head_size, cache_format)
+        return Memory([count * size for count in counts], rates, self._plain_rate(), small, large)
+
+    def _plain_rate(self) -> float:
+        """What memory delivers to a loop that only reads. It shows when a kernel is not what memory is waiting for."""
+        parts = np.array_split(np.ones(_beyond_the_caches() // 4, np.int32), self.threads)
+        with ThreadPoolExecutor(self.threads) as pool:
+            (seconds,) = _medians(lambda: [_timed(lambda: list(pool.map(np.max, parts)), ())], 0.05)
+        return sum(part.nbytes for part in parts) / seconds
+
+    def _python(self, width: int, hidden: int, layers: int, laps: int, group: int, D: int, cache_format: str) -> float:
+        """The seconds between operations in some made-up layers: their own code, counting and recording."""
+        blocks = [self.workshop.layer(self.format, width, hidden, group, D) for _ in range(layers)] * laps
+        states = [block.mixer.new_state(cache_format) for block in blocks]
+        run, x = Seam(self.kernels, self.threads, Recorder()), self.workshop.floats(1, width)
+
+        def one_pass() -> list[float]:
+            index = len(run.recorder.passes)
+            with run.one_pass(Pass(index, "decode", index, 1, 0)):
+                for block, state in zip(blocks, states, strict=True):
+                    block(run, x, state)
+            trace = run.recorder.trace(index)
+            return [(trace.seconds - trace.totals().seconds) / len(trace)]
+
+        return _medians(one_pass, 0.1, most=25)[0]
+
+    def time(self, benchmarks: Sequence[Benchmark], seconds: float) -> dict[Benchmark, list[Point]]:
+        """Time some benchmarks by turns, as a pass would run them."""
+        probes = []
+        for benchmark in benchmarks:
+            has_matrices = benchmark.kind.endswith("projection")
+            self.workshop.sparing = self._is_slow(benchmark.format) if has_matrices else self.slow
+            probes += self.workshop.probes(benchmark)
+        turns = [
+            (probe.tokens, copy, sum(other.benchmark == probe.benchmark for other in probes[:index]), index)
+            for index, probe in enumerate(probes)
+            for copy in range(len(probe.copies))
+        ]
+
+        def one_round() -> list[float]:
+            cached, streamed = [self._cached(probe) for probe in probes], [[] for _ in probes]
+            self._stream(len(self.ballast))
+            for _, copy, _, index in sorted(turns):
+                streamed[index].append(self._streamed(probes[index], copy))
+            return cached + [_typical(each) for each in streamed]
+
+        medians, timings = _medians(one_round, seconds), {benchmark: [] for benchmark in benchmarks}
+        for probe, cached, streamed in zip(probes, medians, medians[len(probes) :], strict=False):
+            _, rows, _, outer, weight_bytes, *_, flops = getattr(counting, probe.benchmark.kind)(*probe.copies[0])
+            batch, size = coordinates(probe.benchmark.kind, rows, outer, weight_bytes, flops)
+            timings[probe.benchmark].append(Point(float(batch), float(size), cached, streamed))
+        return timings
+
+    def _as_just_written(self, probe: Probe, copy: int) -> Operands:
+        """The operands, with activations that a kernel has this moment made, on whichever cores it uses."""
+        operands = list(probe.copies[copy])
+        for place in probe.activations:
+            rows = operands[place].reshape(probe.tokens, -1)
+            operands[place] = self.kernels.residual(rows, rows, 0.0).reshape(operands[place].shape)
+        if probe.benchmark.kind == "cache_write" and (probe.tokens > 8 or operands[2].length > 128):
+            # A chunk mostly lands in memory that the cache has only just asked for.
+            cache = operands[2]
+            operands[2] = type(cache)(cache.heads, cache.head_size, cache.format)
+        return tuple(operands)
+
+    def _cached(self, probe: Probe) -> float:
+        kernel = getattr(self.kernels, probe.benchmark.kind)
+        calls = 1 if probe.tokens >= 128 else 2 if self.workshop.sparing or probe.tokens > 8 else 4
+        return [_timed(kernel, self._as_just_written(probe, 0)) for _ in range(calls)][-1]
+
+    def _streamed(self, probe: Probe, copy: int) -> float:
+        # In a pass, about half of the operations come straight after a product, and half after something small.
+        self._stream(1 - copy % 2)
+        operands = self._as_just_written(probe, copy)
+        self._stream(copy % 2)
+        return _timed(getattr(self.kernels, probe.benchmark.kind), operands)
+
+
+def _timed(kernel: Callable[..., object], operands: Operands) -> float:
+    start = perf_counter()
+    result = kernel(*operands)
+    seconds = perf_counter() - start
+    del result  # only now, as in a pass: freeing it is not the kernel's time
+    return seconds
+
+
+def _typical(samples: list[float]) -> float:
+    """The mean, since a pass takes the sum, but without a call during which the system ran something else."""
+    usual = [each for each in samples if each <= 3 * sorted(samples)[(len(samples) - 1) // 2]]
+    return sum(usual) / len(usual)

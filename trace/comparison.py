@@ -1,0 +1,202 @@
+"""A real run beside the estimate of it, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import TraceError
+from .estimator import estimate_like
+from .formulas import expected_experts
+from .local import LocalMachine, working_sets
+from .names import KIND_OF, NAMES
+from .pricing import CostModel, Limit, Split, price
+from .record import COUNTS, Totals, Trace
+
+PYTHON = "python"  # the line for the time between operations
+_KIND_NUMBERS = np.unique(list(KIND_OF.values()), return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Line:
+    """Some operations, as counted and as estimated. The counted `seconds` are measured."""
+
+    name: str
+    counted: Totals
+    estimated: Totals
+    split: Split  # of the estimated time
+
+    @property
+    def limit(self) -> Limit:
+        return self.split.limit
+
+    @property
+    def error(self) -> float | None:
+        """How far the estimated time is above the measured one, as a fraction of it."""
+        return self.estimated.seconds / self.counted.seconds - 1 if self.counted.seconds > 0 else None
+
+    @property
+    def bytes_per_s(self) -> float | None:
+        """Weights and cache, over the measured time."""
+        counted = self.counted
+        return (counted.weight_bytes + counted.cache_bytes) / counted.seconds if counted.seconds > 0 else None
+
+    @property
+    def flops_per_s(self) -> float | None:
+        return self.counted.flops / self.counted.seconds if self.counted.seconds > 0 else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "counted": self.counted._asdict(),
+            "estimated": self.estimated._asdict(),
+            "error": self.error,
+            "bytes_per_s": self.bytes_per_s,
+            "flops_per_s": self.flops_per_s,
+            "limit": self.limit if self.split.total else None,
+            "estimated_seconds_by_limit": self.split._asdict(),
+        }
+
+
+class ExpertUse(NamedTuple):
+    """Distinct experts that one layer reads in a pass of several tokens, on average."""
+
+    experts: int
+    chosen: int  # by each token
+    tokens: float  # in such a pass
+    counted: float
+    expected: float  # if every token chose evenly and independently
+    busiest_share: float  # of the tokens that chose their layer's most popular expert
+
+
+@dataclass(frozen=True)
+class Phase(Line):
+    """Prefill, or all that follows it. Its seconds include the time between operations."""
+
+    passes: int
+    tokens: int  # that it read (prefill) or yielded (decode)
+    kinds: list[Line]  # the slowest first; they add up to the phase
+    differing: int  # operations whose counted bytes or FLOPs are not the estimated ones
+    expert_use: ExpertUse | None
+    stalled_seconds: float  # spent by operations that took many times as long as their like
+
+    def to_json(self) -> dict[str, Any]:
+        kinds = {line.name: line.to_json() for line in self.kinds}
+        own = {"differing_operations": self.differing, "stalled_seconds": self.stalled_seconds}
+        experts = {"experts": self.expert_use._asdict()} if self.expert_use else {}
+        return {"passes": self.passes, "tokens": self.tokens} | super().to_json() | own | experts | {"kinds": kinds}
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    trace: Trace
+    estimate: Trace  # priced, and row for row like `trace`
+    machine: CostModel
+    prefill: Phase
+    decode: Phase
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Those that ran."""
+        return [phase for phase in (self.prefill, self.decode) if phase.passes]
+
+    @property
+    def working_set(self) -> float:
+        """The bytes of weights and cache that the last pass had in use."""
+        return float(working_sets(self.trace)[-1])
+
+    def to_json(self) -> dict[str, Any]:
+        machine = {key: getattr(self.machine, key) for key in ("name", "basis", "bandwidth", "compute")}
+        settings = {key: self.trace.notes.get(key) for key in ("model", "kernels", "threads", "chunk", "cache_format")}
+        return settings | {"machine": machine, "prefill": self.prefill.to_json(), "decode": self.decode.to_json()}
+
+
+def compare(trace: Trace, machine: CostModel) -> Comparison:
+    """Set a run beside its estimate, which is made from the model's shape and the sizes of the passes alone."""
+    if trace.source != "counted" or not len(trace):
+        raise TraceError("Comparing takes the trace of a real run, with its operations recorded.")
+    estimate = estimate_like(trace)
+    if len(estimate) != len(trace) or (estimate.table["name"] != trace.table["name"]).any():
+        raise TraceError(
+            "This run's operations aren't those of the whole model, so no estimate lines up with it. "
+            "Compare a run in which nothing was skipped."
+        )
+    phases = (_phase(name, part(trace, name), part(estimate, name), machine) for name in ("prefill", "decode"))
+    return Comparison(trace, price(estimate, machine), machine, *phases)
+
+
+def part(trace: Trace, phase: str) -> Trace:
+    """The passes of "prefill", or of "decode" together with the drafting and verifying that take its place."""
+    passes = tuple(each for each in trace.passes if (each.phase == "prefill") == (phase == "prefill"))
+    rows = np.isin(trace.table["pass_index"], [each.index for each in passes])
+    return replace(trace, passes=passes, table=trace.table[rows])
+
+
+def _phase(name: str, counted: Trace, estimate: Trace, machine: CostModel) -> Phase:
+    if not counted.passes:
+        return Phase(name, counted.totals(), counted.totals(), Split(0.0, 0.0, 0.0), 0, 0, [], 0, None, 0.0)
+    charged = machine.seconds(estimate).charged()
+    between = machine.between(estimate) if isinstance(machine, LocalMachine) else np.zeros(len(estimate))
+    split, python = Split(*charged.sum(axis=1).tolist()), float(between.sum())
+    charged[-1] -= between
+    estimate.table["seconds"] = charged.sum(axis=0)
+
+    lines, kinds = [], _KIND_NUMBERS[counted.table["name"]]
+    for kind in np.unique(kinds):
+        rows = kinds == kind
+        totals = (replace(each, table=each.table[rows]).totals() for each in (counted, estimate))
+        label = KIND_OF[NAMES[counted.table["name"][rows.argmax()]]]
+        lines.append(Line(label, *totals, Split(*charged[:, rows].sum(axis=1).tolist())))
+    whole, nothing = counted.totals(), Totals(0, 0, 0, 0, 0, 0, 0.0)
+    outside = nothing._replace(seconds=max(counted.seconds - whole.seconds, 0.0))
+    lines.append(Line(PYTHON, outside, nothing._replace(seconds=python), Split(0.0, 0.0, python)))
+
+    return Phase(
+        name,
+        whole._replace(seconds=counted.seconds),
+        estimate.totals()._replace(seconds=split.total),
+        split,
+        passes=len(counted.passes),
+        tokens=_tokens(name, counted),
+        kinds=sorted(lines, key=lambda line: -line.counted.seconds),
+        differing=int(np.any([counted.table[key] != estimate.table[key] for key in COUNTS], axis=0).sum()),
+        expert_use=_expert_use(counted),
+        stalled_seconds=_stalled_seconds(counted, estimate),
+    )
+
+
+def _tokens(phase: str, trace: Trace) -> int:
+    own = [each for each in trace.passes if each.model == "target" and each.phase != "rollback"]
+    if phase == "prefill":
+        return sum(each.tokens for each in own)
+    return len(own) + sum(each.accepted for each in trace.rounds)
+
+
+def _expert_use(trace: Trace) -> ExpertUse | None:
+    batches = {each.index for each in trace.passes if each.tokens > 1 and each.model == "target"}
+    routed = [routing.experts for (index, _), routing in trace.routing.items() if index in batches]
+    if not (routed and trace.shape):
+        return None
+    experts, chosen = trace.shape.experts, trace.shape.active_experts
+    tokens, loads = np.array([len(each) for each in routed]), [np.bincount(each.ravel()) for each in routed]
+    distinct, busiest = [np.count_nonzero(load) for load in loads], sum(load.max() for load in loads)
+    means = (float(np.mean(each)) for each in (tokens, distinct, expected_experts(experts, chosen, tokens)))
+    return ExpertUse(experts, chosen, *means, float(busiest / tokens.sum()))
+
+
+def _stalled_seconds(counted: Trace, estimate: Trace) -> float:
+    """Time lost in lumps: an operation, or the gap after one, far slower than is usual for its name in this run.
+
+    A wrong estimate is wrong for all of them alike, so this is the system having run something else.
+    """
+    table, lost = counted.table, 0.0
+    gaps = np.diff(table["start"]) - table["seconds"][:-1]
+    spent = table["seconds"] + np.append(gaps * (np.diff(table["pass_index"]) == 0), 0)
+    expected = np.maximum(estimate.table["seconds"], 1e-9)
+    for name in np.unique(table["name"]):
+        rows = table["name"] == name
+        usual = expected[rows] * np.median(spent[rows] / expected[rows])
+        excess = spent[rows] - usual
+        lost += excess[excess > np.maximum(usual / 2, 1e-3)].sum()
+    return float(lost)

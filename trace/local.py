@@ -1,0 +1,212 @@
+"""The cost model for the machine in front of us, built from micro-benchmarks of the engine's own kernels.
+
+One bandwidth and one FLOP rate are too coarse for a processor: a kernel's speed depends on the format, on how large
+its operands are and on how many tokens share them. So each kind of operation is timed at a few sizes, twice: with its
+operands in the processor's cache, and with them streaming from memory. A real operation is priced between those points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .estimator import estimate_trace
+from .formulas import CACHE_BYTES
+from .names import KIND_OF, NAMES
+from .pricing import Seconds
+from .record import Trace
+from .request import Request
+from .shape import ModelShape
+
+PRODUCTS = ("projection", "expert_projection")
+# Assumed: Python's own code and data stay in the nearest caches beside the first of these working sets, and are pushed
+# out by the second.
+_PYTHON_PUSHED_OUT = (2**18, 2**22)
+
+
+class Benchmark(NamedTuple):
+    """What to time: a kind of operation, with the settings that its speed depends on."""
+
+    kind: str
+    format: str = ""
+    dimensions: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.kind, self.format, *map(str, self.dimensions)]))
+
+
+class Point(NamedTuple):
+    """One timed operation. `coordinates` says what batch and size mean."""
+
+    batch: float
+    size: float
+    cached: float  # seconds
+    streamed: float
+
+
+class Memory(NamedTuple):
+    """How fast weights arrive, and what Python costs meanwhile."""
+
+    working_sets: Sequence[float]  # bytes that are read over and over, from one matrix to more than any cache holds
+    rates: Sequence[float]  # bytes a second that the kernel multiplies one token by, for each of those
+    plain_rate: float  # bytes a second that are read from memory with no arithmetic to speak of
+    python_cached: float  # seconds between one operation and the next
+    python_streamed: float
+
+
+def benchmark_for(kind: str, format: str, shape: ModelShape | None) -> Benchmark:
+    if shape is None:
+        return Benchmark(kind, format)
+    dimensions = {
+        "rope": (shape.head_size, shape.rope_size),
+        "cache_write": (shape.kv_heads, shape.head_size),
+        "attention": (shape.heads, shape.kv_heads, shape.head_size),
+        "router": (shape.width, shape.experts, shape.active_experts),
+        "expert_mix": (shape.active_experts,),
+        "convolution": (shape.conv_length, shape.conv_channels),
+        "delta_rule": (shape.delta_key_heads, shape.delta_key_size, shape.delta_value_heads, shape.delta_value_size),
+    }
+    return Benchmark(kind, format, dimensions.get(kind, ()))
+
+
+def benchmarks_for(shape: ModelShape, cache_format: str) -> list[Benchmark]:
+    """All that pricing this model takes, starting with the products that read the most weights."""
+    request = Request(prompt_tokens=2, new_tokens=2, cache_format=cache_format, draft="mtp" if shape.mtp else None)
+    read: dict[Benchmark, int] = {}
+    for operation in estimate_trace(shape, request):
+        benchmark = benchmark_for(operation.kind, operation.format, shape)
+        read[benchmark] = read.get(benchmark, 0) + operation.weight_bytes
+    return sorted(read, key=lambda each: (each.kind not in PRODUCTS, -read[each]))
+
+
+def coordinates(kind: str, rows: Any, outer: Any, weight_bytes: Any, flops: Any) -> tuple[Any, Any]:
+    """An operation's batch and size. Its work is proportional to each.
+
+    A product's size is the weight bytes that it reads, and its batch the FLOPs that it does with each byte. Otherwise
+    the batch is the tokens, and the size is one token's work.
+    """
+    if kind in PRODUCTS:
+        return flops / np.maximum(weight_bytes, 1), weight_bytes
+    return rows, flops / np.maximum(rows, 1) if kind == "attention" else outer
+
+
+def _interpolate(points: Sequence[Point], state: str, batch: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Seconds beyond the cost of the call: straight lines between the points, and in proportion past the last."""
+    call, batches = getattr(min(points), state), sorted({point.batch for point in points})
+    seconds = np.zeros(len(batch))
+    for each, peak in zip(batches, np.eye(len(batches)), strict=True):
+        line = sorted(point for point in points if point.batch == each)
+        work = [max(getattr(point, state) - call, 0) for point in line]
+        at_size = np.interp(size, [point.size for point in line], work) * np.maximum(size / line[-1].size, 1)
+        seconds += np.interp(batch, batches, peak) * at_size
+    return seconds * np.maximum(batch / batches[-1], 1)
+
+
+def weights_in_use(shape: ModelShape) -> int:
+    """The bytes that decoding keeps coming back to: all but an embedding table that is only looked up."""
+    return sum(shape.stored_bytes(each) for each in shape.matrices() if shape.tied or each.name != "token_embd")
+
+
+def working_sets(trace: Trace) -> np.ndarray:
+    """For each pass, the bytes that compete for the processor's cache: weights, keys and values, and states."""
+    context = np.array([each.position + each.tokens for each in trace.passes], float)
+    total, value_bytes = np.zeros(len(context)), CACHE_BYTES.get(trace.notes.get("cache_format", ""), 2.0)
+    for shape in filter(None, (trace.shape, trace.draft_shape)):
+        kinds = shape.layer_kinds
+        positions = kinds.count("A") * context + kinds.count("S") * np.minimum(context, shape.window)
+        states = kinds.count("D") * 4 * shape.delta_key_size * shape.delta_value_heads * shape.delta_value_size
+        total += weights_in_use(shape) + positions * 2 * shape.kv_heads * shape.head_size * value_bytes + states
+    return total if trace.shape else total + np.inf
+
+
+@dataclass(frozen=True, eq=False)
+class LocalMachine:
+    """This computer, under one kernel set and thread count. `engine.calibrated` makes one."""
+
+    processor: str
+    kernels: str
+    threads: int
+    memory: Memory
+    timings: dict[Benchmark, Sequence[Point]]
+    busy: bool = False  # other programs disturbed the micro-benchmarks
+
+    def __repr__(self) -> str:
+        return f"<LocalMachine: {self.name}, {self.bandwidth / 1e9:.3g} GB/s, {self.compute / 1e9:.3g} GFLOP/s>"
+
+    @property
+    def name(self) -> str:
+        return f"this machine ({self.kernels} kernels, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    @property
+    def basis(self) -> str:
+        return "estimated from micro-benchmarks on this machine"
+
+    @property
+    def bandwidth(self) -> float:
+        return max(self.memory.rates[-1], self.memory.plain_rate)
+
+    @cached_property
+    def compute(self) -> float:
+        """Of the format that most of the weights have, on the largest batch."""
+        largest = max(next(points for each, points in self.timings.items() if each.kind in PRODUCTS))
+        return largest.batch * largest.size / largest.cached
+
+    def miss_share(self, working_set: float | np.ndarray) -> np.ndarray:
+        """From 0, when so many bytes stay in the processor's cache, to 1, when they all come from memory."""
+        seconds = np.minimum.accumulate(1 / np.array(self.memory.rates[::-1]))[::-1]  # a larger set is never faster
+        if seconds[-1] < 1.1 * seconds[0]:  # a kernel this slow can't tell
+            return np.ones_like(working_set, float)
+        shares = (seconds - seconds[0]) / (seconds[-1] - seconds[0])
+        return np.asarray(np.interp(np.log(working_set), np.log(self.memory.working_sets), shares))
+
+    def between(self, trace: Trace) -> np.ndarray:
+        """For each row, the part of its overhead that falls outside the kernel: the layer's code, and recording."""
+        chill = _chill(working_sets(trace))[_places(trace)]
+        return _blend(self.memory.python_cached, self.memory.python_streamed, chill)
+
+    def seconds(self, trace: Trace) -> Seconds:
+        table, working_set = trace.table, working_sets(trace)[_places(trace)]
+        missed, chill = self.miss_share(working_set), _chill(working_set)
+        memory = (table["weight_bytes"] + table["cache_bytes"]) * missed / self.bandwidth
+        compute, overhead = table["flops"] / self.compute, self.between(trace)
+        working = np.maximum(memory, compute)  # a plain roofline, for any kind that was never timed
+        for wanted, where in _groups(trace):
+            if points := self._nearest(wanted):
+                rows = table[where]
+                place = coordinates(wanted.kind, rows["rows"], rows["outer"], rows["weight_bytes"], rows["flops"])
+                cached, streamed = (_interpolate(points, state, *place) for state in ("cached", "streamed"))
+                # Activations never travel far, so for most kinds the two states differ only in the nearest caches.
+                from_memory = wanted.kind in (*PRODUCTS, "attention", "delta_rule", "router")
+                compute[where] = cached
+                working[where] = _blend(cached, streamed, (missed if from_memory else chill)[where])
+                overhead[where] += _blend(min(points).cached, min(points).streamed, chill[where])
+        return Seconds(memory, compute, overhead, working + overhead)
+
+    def _nearest(self, wanted: Benchmark) -> Sequence[Point] | None:
+        same_kind = (points for each, points in self.timings.items() if each.kind == wanted.kind)
+        return self.timings.get(wanted) or (next(same_kind, None) if wanted.kind in (*PRODUCTS, "attention") else None)
+
+
+def _blend(warm: Any, cold: Any, share: np.ndarray) -> np.ndarray:
+    return warm + (cold - warm) * share
+
+
+def _chill(working_set: np.ndarray) -> np.ndarray:
+    return np.interp(np.log(working_set), np.log(_PYTHON_PUSHED_OUT), [0, 1])
+
+
+def _places(trace: Trace) -> np.ndarray:
+    return np.searchsorted([each.index for each in trace.passes], trace.table["pass_index"])
+
+
+def _groups(trace: Trace) -> Iterator[tuple[Benchmark, np.ndarray]]:
+    """The rows of a trace, by the benchmark that prices them."""
+    drafted = np.array([each.model == "draft" for each in trace.passes], bool)[_places(trace)]
+    codes = (trace.table["name"].astype(int) * 256 + trace.table["format"]) * 2 + drafted
+    for code in np.flatnonzero(np.bincount(codes)).tolist():
+        kind, format = KIND_OF[NAMES[code // 512]], trace.formats[code // 2 % 256]
+        yield benchmark_for(kind, format, trace.draft_shape if code % 2 else trace.shape), np.flatnonzero(codes == code)
