@@ -4,7 +4,7 @@ Each function has its kernel's name and arguments, and is called just after it. 
 
     format, rows, inner, outer, weight bytes, cache bytes, activation bytes, written bytes, FLOPs
 
-as a plain tuple, since a token makes hundreds of them.
+as a plain tuple, since a pass makes hundreds of them.
 """
 
 import numpy as np
@@ -13,6 +13,9 @@ from .kernels.operands import KVCache, Matrix
 
 Array = np.ndarray
 Count = tuple[str, int, int, int, int, int, int, int, int]
+
+# What depends on more than a pass's size: the cache's length, and the experts that the tokens chose.
+VARYING = ("attention", "router", "expert_projection")
 
 
 def _elementwise(x: Array, flops: int, read: int, inner: int = 0, weight_bytes: int = 0) -> Count:

@@ -1,7 +1,8 @@
 """Collects operations and passes as they run, and hands them over as a Trace."""
 
+import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from time import perf_counter
 from typing import Literal
 
@@ -13,8 +14,9 @@ from ..trace.record import ROW
 from .counting import Count
 
 ModelRole = Literal["target", "draft", "mtp"]
+Counted = tuple[int, str, int, Count]  # an operation's place in its pass, name, layer and count
 
-_ROW = struct.Struct("<ihBBiiiqqqqqdd")  # the layout of trace.record.ROW
+_COUNTS = struct.Struct("<4xhBBiiiqqqqq")  # trace.record.ROW, without its pass and times
 _NAME_INDEX = {name: index for index, name in enumerate(NAMES)}
 
 
@@ -27,26 +29,33 @@ class Recorder:
     """The record so far. A target and its drafter share one, so that their passes stand in one table."""
 
     def __init__(self) -> None:
-        self.origin: float | None = None  # the clock's reading at time 0
+        self.origin = math.nan  # the clock's reading at time 0
         self.passes: list[Pass] = []
         self.routing: dict[tuple[int, int], Routing] = {}
         self.rounds: list[Round] = []
-        self._rows: list[bytes] = []  # one item for each pass
+        self._rows: list[bytearray] = []  # one item for each pass
+        self._by_size: dict[Hashable, bytearray] = {}
         self._formats = _Numbering({"": 0})
 
     def now(self) -> float:
-        if self.origin is None:
+        if math.isnan(self.origin):
             self.origin = perf_counter()
         return perf_counter() - self.origin
 
-    def add_pass(self, finished: Pass, operations: Iterable[tuple[str, int, Count, float, float]]) -> None:
-        """Keep a pass, with the name, layer, count, start and duration of each of its operations."""
-        pack, formats, index = _ROW.pack, self._formats, finished.index
-        rows = [
-            pack(index, layer, _NAME_INDEX[name], formats[count[0]], *count[1:], start, seconds)
-            for name, layer, count, start, seconds in operations
-        ]
-        self._rows.append(b"".join(rows))
+    def has_counted(self, size: Hashable) -> bool:
+        return size in self._by_size
+
+    def add_pass(self, finished: Pass, counted: Iterable[Counted], clock: list[float], size: Hashable = None) -> None:
+        """Keep a pass. `clock` has each operation's start and end; counts that are left out are as last time."""
+        rows = bytearray(self._by_size.get(size) or len(clock) // 2 * ROW.itemsize)
+        for place, name, layer, (format, *numbers) in counted:
+            _COUNTS.pack_into(rows, place * ROW.itemsize, layer, _NAME_INDEX[name], self._formats[format], *numbers)
+        table, times = np.frombuffer(rows, ROW), np.frombuffer(struct.pack(f"{len(clock)}d", *clock))
+        table["pass_index"] = finished.index
+        table["start"], table["seconds"] = times[::2] - self.origin, times[1::2] - times[::2]
+        if size is not None:
+            self._by_size[size] = rows
+        self._rows.append(rows)
         self.passes.append(finished)
 
     def trace(self, first_pass: int = 0, end_pass: int | None = None) -> Trace:

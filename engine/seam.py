@@ -1,21 +1,21 @@
 """The one place that every operation goes through: it runs the kernel, counts it, and lets hooks in."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from ..trace import Operation, Pass, Routing
 from ..trace.names import KIND_OF, KINDS, NO_LAYER
 from . import counting
 from .hooks import Hook, Site, Step, hooked_kernel
 from .kernels import reference
-from .recorder import Recorder
+from .recorder import Counted, Recorder
 
-Operands = ParamSpec("Operands")
+Operands = TypeVarTuple("Operands")
 Result = TypeVar("Result")
 
 KERNEL_LOCK = threading.RLock()  # the fast kernels share their threads and scratch memory
@@ -33,45 +33,50 @@ class Seam:
         self.kernels, self.threads, self.recorder, self.hooks, self.record = kernels, threads, recorder, hooks, record
         self.layer = NO_LAYER
         self._twins = {
-            getattr(reference, kind): (getattr(kernels, kind), getattr(counting, kind))
+            getattr(reference, kind): (getattr(kernels, kind), getattr(counting, kind), kind in counting.VARYING)
             for kind in KINDS
             if hasattr(reference, kind)
         }
-        self._operations: list[tuple[str, int, counting.Count, float, float]] = []
-        self._origin = 0.0
 
     @contextmanager
-    def one_pass(self, planned: Pass) -> Iterator[None]:
-        """Group the operations inside into one pass of the record."""
+    def one_pass(self, planned: Pass, size: Hashable = None) -> Iterator[None]:
+        """Group the operations inside into one pass of the record.
+
+        Passes that give the same `size` hand the same shapes to the same operations. Counting those again for
+        every token would cost a tenth of its time, so only the operations in counting.VARYING are.
+        """
         with KERNEL_LOCK:
             if self.kernels is not reference:
                 self.kernels.use_threads(self.threads)
+            size = size if self.record and not self.hooks else None
+            self._counts_all = not self.recorder.has_counted(size)
+            self._counted: list[Counted] = []
+            self._clock: list[float] = []  # each operation's start and end
             start = self.recorder.now()
-            self._pass, self._operations, self._origin = planned, [], perf_counter() - start
-            self.layer = NO_LAYER
+            self._pass, self._paused, self.layer = planned, 0.0, NO_LAYER
             yield
-            self.recorder.origin = self._origin
-            self.recorder.add_pass(planned, self._operations)
+            self.recorder.add_pass(planned, self._counted, self._clock, size)
+            self.recorder.origin += self._paused
             self.recorder.passes[-1] = replace(planned, start=start, seconds=self.recorder.now() - start)
 
-    def __call__(
-        self, name: str, plain: Callable[Operands, Result], *operands: Operands.args, **_: Operands.kwargs
-    ) -> Result:
-        kernel, count = self._twins[plain]
+    def __call__(self, name: str, plain: Callable[[*Operands], Result], *operands: *Operands) -> Result:
+        kernel, count, varies = self._twins[plain]
         if self.hooks:
             return self._with_hooks(name, kernel, count, operands)
         if not self.record:
             return kernel(*operands)
         start = perf_counter()
         result = kernel(*operands)
-        seconds = perf_counter() - start
-        self._operations.append((name, self.layer, count(*operands), start - self._origin, seconds))
-        if plain is reference.router:
-            self._keep_routing(*result)
+        self._clock += start, perf_counter()
+        if varies or self._counts_all:
+            self._keep(name, count(*operands), result)
         return result
 
-    def _keep_routing(self, shares: Any, experts: Any) -> None:
-        self.recorder.routing[self._pass.index, self.layer] = Routing(experts, shares)
+    def _keep(self, name: str, count: counting.Count, result: Any) -> None:
+        self._counted.append((len(self._clock) // 2 - 1, name, self.layer, count))
+        if name == "router":
+            shares, experts = result
+            self.recorder.routing[self._pass.index, self.layer] = Routing(experts, shares)
 
     def _with_hooks(self, name: str, kernel: Callable[..., Any], count: Callable[..., Any], operands: tuple) -> Any:
         current = self._pass
@@ -84,14 +89,13 @@ class Seam:
         start = perf_counter()
         result = kernel(*operands)
         end = perf_counter()
-        counted, times = count(*operands), (start - self._origin, end - start)
-        self._operations.append((name, self.layer, counted, *times))
-        if name == "router":
-            self._keep_routing(*result)
+        self._clock += start - self._paused, end - self._paused
+        self._keep(name, counted := count(*operands), result)
         if looks := [hook.look for hook in hooks if hook.look]:
+            times = start - self._paused - self.recorder.origin, end - start
             operation = Operation(current.index, current.phase, self.layer, name, KIND_OF[name], *counted, *times)
             step = Step(site, operation, operands, result, hooks)
             for look in looks:
                 look(step)
-            self._origin += perf_counter() - end  # the record's clock stands still while someone looks
+            self._paused += perf_counter() - end  # the record's clock stands still while someone looks
         return result

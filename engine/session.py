@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from typing import TYPE_CHECKING
@@ -75,10 +75,16 @@ class Session:
         self.run.recorder = Recorder()
 
     def one_pass(
-        self, phase: str, position: int, ids: Sequence[int], logits: int, role: ModelRole | None = None
+        self,
+        phase: str,
+        position: int,
+        ids: Sequence[int],
+        logits: int,
+        role: ModelRole | None = None,
+        size: Hashable = None,
     ) -> AbstractContextManager[None]:
         index = len(self.run.recorder.passes)
-        return self.run.one_pass(Pass(index, phase, position, len(ids), logits, role or self.role, tuple(ids)))
+        return self.run.one_pass(Pass(index, phase, position, len(ids), logits, role or self.role, tuple(ids)), size)
 
     def feed(self, ids: Sequence[int], phase: str = "decode", logits: int = 1, tentative: bool = False) -> np.ndarray:
         """One pass. Returns the logits after each of the last `logits` tokens, [logits, vocabulary].
@@ -91,7 +97,7 @@ class Session:
             if isinstance(state, DeltaState):
                 state.undo = (state.undo or []) if tentative else None
         try:
-            with self.one_pass(phase, len(self.ids), ids, logits):
+            with self.one_pass(phase, len(self.ids), ids, logits, size=(self.role, len(ids), logits, self.skip_layers)):
                 stream = transformer(self.run, np.array(ids, np.int32), self.states, self.skip_layers)
                 if logits:
                     scores = transformer.predict(self.run, stream[-logits:])
