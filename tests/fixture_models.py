@@ -1,0 +1,48 @@
+"""The tiny models, their expected numbers, and the tolerances that fixtures/README.md sets."""
+
+import json
+from functools import cache
+
+import numpy as np
+from support import FIXTURES, fixture
+
+from cutaway import engine
+
+MANIFEST = json.loads((FIXTURES / "manifest.json").read_text())
+RUNNABLE = [name for name in MANIFEST if name != "gpt2"]
+# One of each way to keep state: a cache, experts, a sliding window, DeltaNet.
+FAMILIES = ["llama", "granitemoe", "gemma3", "qwen35moe-mtp"]
+
+
+def path_of(name):
+    return fixture(MANIFEST[name]["files"][0])
+
+
+@cache
+def load(name, kernels="reference"):
+    return engine.load(path_of(name), kernels, threads=2)
+
+
+@cache
+def expected(name):
+    return dict(np.load(fixture(MANIFEST[name]["npz"])))
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def assert_within_tolerance(name, kernels, logits, wanted):
+    assert logits.shape == wanted.shape and logits.dtype == np.float32
+    if kernels == "reference":
+        assert np.abs(logits - wanted).max() <= 1e-3
+        return
+    relative_rms = np.sqrt(np.mean((logits - wanted) ** 2)) / wanted.std()
+    if set(MANIFEST[name]["tensor_types"]) <= {"F32", "F16", "BF16"}:
+        assert relative_rms <= 0.012
+        return
+    peer = MANIFEST[name]["llamacpp_stepwise"]
+    ours, theirs = log_softmax(logits), log_softmax(wanted)
+    assert relative_rms <= 1.5 * peer["rel_rms"]
+    assert (np.exp(theirs) * (theirs - ours)).sum(axis=-1).mean() <= 2.5 * peer["mean_kl"]

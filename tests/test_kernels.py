@@ -1,0 +1,118 @@
+"""Each fast kernel against float64 numpy or its reference twin, on awkward shapes."""
+
+import gguf
+import numpy as np
+import pytest
+
+from cutaway.engine.kernels import fast, reference
+from cutaway.engine.kernels.fast.formats import FORMATS, Floating
+from cutaway.engine.kernels.operands import KVCache, Matrix
+
+
+@pytest.fixture(autouse=True)
+def three_threads():
+    fast.use_threads(3)
+
+
+def normal(rng, *shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def random_matrix(rng, format, *shape):
+    """A packed matrix of arbitrary bits, and the weights that the gguf package reads from them."""
+    kind = gguf.GGMLQuantizationType[format]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    if weights == 1 or format not in FORMATS:
+        stored = gguf.quantize(normal(rng, *shape), kind).view(np.uint8)
+    else:
+        blocks = rng.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
+        for place in FORMATS[format].shorts:  # the scales must be ordinary numbers
+            blocks[..., place : place + 2] = rng.uniform(-1, 1, (*blocks.shape[:-1], 1)).astype("<f2").view(np.uint8)
+        stored = blocks.reshape(*shape[:-1], -1)
+    matrix = Matrix("random", format, shape, stored)
+    fast.pack([matrix])
+    return matrix, gguf.dequantize(stored, kind).astype(np.float64)
+
+
+def assert_product(format, ours, wanted):
+    """Rounding activations to bytes costs about 0.6% of a typical result."""
+    limit = 1e-5 if isinstance(FORMATS.get(format, Floating), Floating) or format not in FORMATS else 0.012
+    assert ours.shape == wanted.shape
+    assert np.sqrt(np.mean((ours - wanted) ** 2) / np.mean(wanted**2)) < limit
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "TQ2_0"])
+def test_projection_and_embedding(format):
+    rng = np.random.default_rng(0)
+    block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][0]
+    for outputs, blocks in ((31, 1), (64, 3), (203, 7)):
+        matrix, weights = random_matrix(rng, format, outputs, blocks * block if block > 1 else 37 * blocks)
+        for tokens in (1, 2, 3, 5, 6, 7, 8, 9, 23, 133, 300):
+            x = normal(rng, tokens, matrix.inputs)
+            assert_product(format, fast.projection(x, matrix), x @ weights.T)
+        ids = np.array([outputs - 1, 0, 5], np.int32)
+        assert np.allclose(fast.embedding(ids, matrix), weights[ids], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["F16", "Q8_0", "Q4_K"])
+@pytest.mark.parametrize(("tokens", "inputs_each"), [(1, 1), (1, 3), (5, 3), (70, 1), (70, 3)])
+def test_expert_projection(format, tokens, inputs_each):
+    rng = np.random.default_rng(tokens)
+    matrix, weights = random_matrix(rng, format, 7, 45, 256)
+    x, experts = normal(rng, tokens, inputs_each, 256), rng.random((tokens, 7)).argsort()[:, :3].astype(np.int32)
+    assert_product(format, fast.expert_projection(x, matrix, experts), (weights[experts] @ x[..., None])[..., 0])
+
+
+def test_a_nan_is_not_rounded_away():
+    rng = np.random.default_rng(0)
+    matrix, _ = random_matrix(rng, "Q8_0", 40, 64)
+    x = normal(rng, 3, 64)
+    x[0, 9], x[1] = np.nan, 0
+    y = fast.projection(x, matrix)
+    assert np.isnan(y[0]).all() and not y[1].any() and np.isfinite(y[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "format", "window"),
+    [(9, 3, 64, "F16", None), (2, 2, 20, "F32", None), (16, 1, 40, "F16", 100), (4, 2, 256, "F16", None)],
+)
+def test_attention(heads, kv_heads, size, format, window):
+    rng = np.random.default_rng(size)
+    ours, theirs = (KVCache(kv_heads, size, format, window) for _ in range(2))
+    for tokens in (1, 1, 5, 70, 1, 400, 3, 650, 1, 17):
+        keys, values, queries = (normal(rng, tokens, count, size) for count in (kv_heads, kv_heads, heads))
+        fast.cache_write(keys, values, ours)
+        reference.cache_write(keys, values, theirs)
+        wanted = reference.attention(queries, theirs, 2 / size**0.5)
+        assert np.allclose(fast.attention(queries, ours, 2 / size**0.5), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 130])
+@pytest.mark.parametrize("size", [6, 50, 128])
+def test_the_small_kernels(tokens, size):
+    rng = np.random.default_rng(size)
+    x, other, heads = 9 * normal(rng, tokens, size), normal(rng, tokens, size), normal(rng, tokens, 3, size)
+    angles, shares = normal(rng, tokens, size // 3), rng.random((tokens, 6), np.float32)
+    cases = [
+        ("rms_norm", heads, normal(rng, size), 1e-5),
+        ("unit_norm", heads, 1e-6),
+        ("residual", x, other, 0.3),
+        ("scale", x, 0.3),
+        ("sigmoid", x),
+        *((kind, x, other) for kind in ("swiglu", "geglu", "sigmoid_gate")),
+        ("sigmoid_gate", x, other[:, :1].copy()),
+        *(("rope", heads, np.cos(angles), np.sin(angles), adjacent) for adjacent in (True, False)),
+        ("expert_mix", heads, shares[:, :3].copy()),
+        ("decay", x, normal(rng, size), -rng.random(size, np.float32)),
+        ("convolution", x, normal(rng, 4, size), normal(rng, 3, size)),
+        ("router", other, random_matrix(rng, "F32", 19, size)[0], 4),
+        (
+            "delta_rule",
+            *(reference.unit_norm(normal(rng, tokens, 3, 20), 0) for _ in range(2)),
+            *(normal(rng, tokens, 6, size), shares, 1 - shares, normal(rng, 6, 20, size)),
+        ),
+    ]
+    for kind, *operands in cases:
+        results = [getattr(kernels, kind)(*operands) for kernels in (fast, reference)]
+        for ours, wanted in zip(*(each if isinstance(each, tuple) else [each] for each in results), strict=True):
+            assert ours.shape == wanted.shape and np.allclose(ours, wanted, rtol=1e-4, atol=2e-5), kind
