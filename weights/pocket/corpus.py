@@ -29,18 +29,18 @@ def turn(prompt: str, reply: str, is_answer: bool = True) -> list[Span]:
     return [Span(f"{START}user\n{prompt}{END}\n{START}assistant\n"), Span(reply, is_answer), Span(f"{END}\n")]
 
 
-def quiz(random: Random, chat: bool) -> Iterator[Span]:
+def quiz(random: Random, chat: bool, drill: bool = False) -> Iterator[Span]:
     """Some sentences, some questions, more sentences, more questions. Plain text packs in twice as many as chat."""
-    scenes = story(random, 18)
+    scenes = story(random, 18, drill=drill)
     told, asked, gap = 0, set(), ""
     while told < len(scenes):
-        count = random.randint(1, 4) if told else random.randint(2, LONGEST_STORY)
+        count = random.randint(1, 4) if told else random.randint(4, 6) if drill else random.randint(2, LONGEST_STORY)
         part = scenes[told : told + count]
         told += count
         lead = "".join(f"{scene.sentence} " for scene in part)
         # A repeated question could be answered by copying, without reading the story.
         fresh = [question for question in part[-1].questions if question not in asked] or part[-1].questions
-        for question in random.sample(fresh, min(len(fresh), 6)):
+        for question in random.sample(fresh, min(len(fresh), 7)):
             if chat:
                 yield from turn(lead + question.text, question.answer)
             else:
@@ -66,8 +66,10 @@ def off_topic(random: Random) -> Iterator[Span]:
     yield from turn(prompt, OFF_TOPIC_ANSWER, is_answer=False)
 
 
-def document(random: Random, with_off_topic: bool = True) -> list[Span]:
+def document(random: Random, drill_share: float = 0.0, with_off_topic: bool = True) -> list[Span]:
     """One training document. Most are longer than a training row, which takes their beginning."""
+    if random.random() < drill_share:
+        return list(quiz(random, chat=False, drill=True))
     draw = random.random()
     if draw < 0.03 and with_off_topic:
         return [*off_topic(random), *quiz(random, chat=True)]

@@ -40,9 +40,13 @@ def new_block(layer: int) -> Weights:
         block |= {f"nextn.{norm}.weight": torch.ones(WIDTH) for norm in ("enorm", "hnorm", "shared_head_norm")}
         block["nextn.eh_proj.weight"] = matrix(WIDTH, 2 * WIDTH)
     if is_attention(layer):
+        # Queries start out resembling their keys, so that "attend to where this word came up" is close at hand.
+        key = matrix(shape.KV_HEADS, HEAD_SIZE, WIDTH)
+        noise, gate = matrix(2, shape.QUERY_HEADS, HEAD_SIZE, WIDTH, gain=0.8)
+        query = 0.6 * key.repeat_interleave(shape.QUERY_HEADS // shape.KV_HEADS, 0) + noise
         return block | {
-            "attn_q.weight": matrix(2 * shape.QUERY_HEADS * HEAD_SIZE, WIDTH),
-            "attn_k.weight": matrix(shape.KV_HEADS * HEAD_SIZE, WIDTH),
+            "attn_q.weight": torch.stack([query, gate], 1).reshape(-1, WIDTH).clone(),
+            "attn_k.weight": key.reshape(-1, WIDTH).clone(),
             "attn_v.weight": matrix(shape.KV_HEADS * HEAD_SIZE, WIDTH),
             "attn_q_norm.weight": torch.ones(HEAD_SIZE),
             "attn_k_norm.weight": torch.ones(HEAD_SIZE),
@@ -64,6 +68,7 @@ def new_block(layer: int) -> Weights:
 
 
 def norm(x: Tensor, weight: Tensor | float) -> Tensor:
+    x = x.float()
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + shape.NORM_EPSILON) * weight
 
 
@@ -85,6 +90,7 @@ def attention(x: Tensor, block: Weights) -> Tensor:  # [B, T, W]
     return (mixed * gate.sigmoid()).flatten(2) @ block["attn_output.weight"].T
 
 
+@torch.autocast("cpu", enabled=False)
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     """The gated delta rule a chunk at a time. Vectors are [B, T, H, D], and log_decay and beta are [B, T, H, 1].
 
@@ -92,7 +98,7 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, bet
     Solving that replaces C small steps with a few matrix products.
     """
     query, key, value, log_decay, beta = (
-        part.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4) for part in (query, key, value, log_decay, beta)
+        part.float().unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4) for part in (query, key, value, log_decay, beta)
     )  # [chunks, B, H, C, D]
     faded = log_decay.cumsum(-2)  # from the start of the chunk to each token
     between = (faded - faded.mT).clamp(-30, 0).exp().tril()  # the clamp keeps out slow denormal numbers
@@ -129,7 +135,8 @@ def deltanet(x: Tensor, block: Weights) -> Tensor:  # [B, T, W]
 def experts(x: Tensor, block: Weights) -> tuple[Tensor, Tensor]:
     """The feed-forward part, and a loss that is 1 when the experts share the tokens evenly and more otherwise."""
     x = norm(x, block["post_attention_norm.weight"])
-    probabilities = (x @ block["ffn_gate_inp.weight"].T).softmax(-1)
+    with torch.autocast("cpu", enabled=False):  # in bfloat16, experts would often tie
+        probabilities = (x @ block["ffn_gate_inp.weight"].T).softmax(-1)
     chosen = probabilities >= probabilities.topk(shape.EXPERTS_USED).values[..., -1:]
     shares = probabilities * chosen / (probabilities * chosen).sum(-1, keepdim=True)
     # Experts this small are quicker to run all at once, with zero shares for most, than to sort tokens for.

@@ -27,6 +27,15 @@ SCENERY = [
 
 # How often each event is tried when nothing decides what happens next.
 EVENTS = {"move": 5, "find": 4, "give": 7, "put": 3, "take": 3, "feel": 1.5, "gather": 1.5, "gain_or_lose": 5}
+# A drill has more people and things but few kinds of event, so that a guess at "the only place mentioned" fails.
+DRILLS = [
+    {"move": 1},
+    {"move": 3, "feel": 2},
+    {"find": 3, "give": 2},
+    {"find": 2, "put": 4, "take": 1},
+    {"find": 2, "give": 2, "move": 3},
+    {"gather": 1, "gain_or_lose": 1},
+]
 # What happens, and to which of two people, when the model is the teller. Without a plot, always taking the likeliest
 # token would tell the likeliest event over and over.
 PLOTS = [
@@ -66,10 +75,12 @@ class World:
     """Who is where and has what. An event changes it and returns the words that follow the actor's name,
     or None if the actor can't do that now."""
 
-    def __init__(self, random: Random, plot: str | None) -> None:
+    def __init__(self, random: Random, plot: str | None, drill: bool) -> None:
         self.random = random
         self.plot = [step.split() for step in plot.split(",")] if plot else []
-        self.cast = random.sample(GIRLS + BOYS, 2 if plot else random.choice([2, 2, 3, 3, 4]))
+        self.cast = random.sample(GIRLS + BOYS, 2 if plot else 5 if drill else random.choice([2, 2, 3, 3, 4]))
+        self.events = random.choice(DRILLS) if drill else EVENTS
+        self.most_things, self.most_foods = (5, 4) if drill else (3, 2)
         self.places: dict[str, str] = {}
         self.feelings: dict[str, str] = {}
         self.things: dict[str, Thing] = {}
@@ -84,7 +95,7 @@ class World:
         return f"{self.random.choice(verbs)} the {self.places[actor]}"
 
     def find(self, actor: str) -> str | None:
-        if len(self.things) == 3:
+        if len(self.things) == self.most_things:
             return None
         name = self.random.choice([name for name in THINGS if name not in self.things])
         color = self.random.choice(COLORS) if self.random.random() < 0.65 else None
@@ -120,7 +131,7 @@ class World:
         return f"{self.random.choice(['felt', 'felt', 'was', 'felt very', 'was very'])} {self.feelings[actor]}"
 
     def gather(self, actor: str) -> str | None:
-        if actor in self.foods or len(self.foods) == 2:
+        if actor in self.foods or len(self.foods) == self.most_foods:
             return None
         taken = [food for food, _ in self.foods.values()]
         food, count = self.random.choice([food for food in FOODS if food not in taken]), self.random.randint(1, 4)
@@ -146,9 +157,9 @@ class World:
         if self.plot:
             event, role = self.plot.pop(0)
             return event, self.cast[int(role)]
-        if self.last_actor and self.random.random() < 0.03:
+        if self.last_actor and self.random.random() < 0.02:
             return "scenery", self.last_actor
-        return self.random.choices(list(EVENTS), list(EVENTS.values()))[0], self.random.choice(self.cast)
+        return self.random.choices(list(self.events), list(self.events.values()))[0], self.random.choice(self.cast)
 
     def next_clause(self) -> str:
         while True:
@@ -200,10 +211,12 @@ def is_held_out(sentences: list[str]) -> bool:
     return zlib.crc32(" ".join(sentences[:3]).encode()) % 16 == 0
 
 
-def story(random: Random, sentences: int, held_out: bool = False, plot: str | None = None) -> list[Scene]:
+def story(
+    random: Random, sentences: int, *, held_out: bool = False, plot: str | None = None, drill: bool = False
+) -> list[Scene]:
     """A story of at least three sentences, from the training side or from the held-out side."""
     while True:
-        world = World(random, plot)
+        world = World(random, plot, drill)
         scenes = [Scene(world.next_sentence(first=index == 0), world.questions()) for index in range(3)]
         if is_held_out([scene.sentence for scene in scenes]) == held_out:
             return scenes + [Scene(world.next_sentence(first=False), world.questions()) for _ in range(sentences - 3)]

@@ -12,16 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import corpus, network, shape
+from . import corpus, network, shape, stories
 from .network import Weights, norm
 from .vocabulary import SYMBOLS, Vocabulary
 
-STEPS = 5000
+STEPS = 12_000
 ROWS, ROW_LENGTH = 16, 128
 DRAFT_ROWS = 4  # the draft block learns quickly, so it sees only some rows of each batch
 ANSWER_WEIGHT, DRAFT_WEIGHT, BALANCE_WEIGHT = 10.0, 0.2, 0.01
-MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.01, 0.006, 0.03
-WARM_UP_STEPS, COOL_DOWN_STEPS, DEEP_DRAFT_STEPS = 50, 3000, 1500
+MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.007, 0.004, 0.03
+WARM_UP_STEPS, HINT_STEPS = 50, 1500
+COOL_DOWN_SHARE, DEEP_DRAFT_SHARE = 0.6, 0.25  # the last parts of the run
+HINT_WEIGHT, HINT_REACH = 0.5, 8
+HINTED = [stories.GIRLS + stories.BOYS, stories.THINGS, stories.COLORS + stories.NUMBERS]
+
+BFLOAT16 = torch.cpu._is_avx512_bf16_supported()  # several times faster where the CPU has it, and slower elsewhere
 
 run_block = torch.compile(network.run_block, dynamic=False)
 
@@ -41,12 +46,16 @@ class Model:
         self.spelling_of = torch.tensor(
             [2 * token.startswith(space) + word.istitle() for token, word in zip(vocabulary.tokens, bare, strict=True)]
         )
+        self.hinted = torch.tensor(
+            [[group.index(word) if word in group else -1 for word in bare] for group in HINTED]
+        )  # [groups, vocabulary]
         self.blocks = [network.new_block(layer) for layer in range(shape.LAYERS + 1)]
         self.ends = {
             "words": torch.randn(len(words), shape.WIDTH) * 0.5,
             "spellings": torch.randn(4, shape.WIDTH) * 0.1,
             "output_offsets": torch.zeros(len(words), shape.WIDTH),
             "output_norm": torch.ones(shape.WIDTH),
+            "hint_readers": network.matrix(len(HINTED), max(map(len, HINTED)), shape.WIDTH),
         }
         self.trained = self.ends | self.block_weights()
         for name, weight in self.trained.items():
@@ -65,15 +74,29 @@ class Model:
         ends = {"token_embd.weight": embedding, "output_norm.weight": self.ends["output_norm"], "output.weight": output}
         return {name: weight.detach().numpy() for name, weight in (ends | self.block_weights()).items()}
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For ids [B, T]: the logits, the state after the final norm, and the experts' imbalance."""
+    def forward(self, ids: Tensor, hint_weight: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """For ids [B, T]: the logits, the state after the final norm, and the losses that steer the inner layers."""
         embedding, output = self.tables()
-        x, imbalance = functional.embedding(ids, embedding), torch.zeros(())
-        for block in self.blocks[:-1]:
-            x, block_imbalance = run_block(x, block)
-            imbalance = imbalance + block_imbalance
+        x, steering = functional.embedding(ids, embedding), torch.zeros(())
+        for layer, block in enumerate(self.blocks[:-1]):
+            x, imbalance = run_block(x, block)
+            steering = steering + BALANCE_WEIGHT * imbalance
+            if layer == 1 and hint_weight:
+                steering = steering + hint_weight * self.hint_loss(ids, x)
         hidden = norm(x, self.ends["output_norm"])
-        return hidden @ output.T, hidden, imbalance
+        return hidden @ output.T, hidden, steering
+
+    def hint_loss(self, ids: Tensor, x: Tensor) -> Tensor:
+        """Asks the stream [B, T, W] which name, thing, and color or number it has just passed.
+
+        Looking a fact up pays only once "garden" carries "Tom" with it, and carrying pays only once it is looked up.
+        This loss breaks the deadlock early in training. Its readers are thrown away.
+        """
+        members, positions = self.hinted[:, ids], torch.arange(ids.shape[1])  # [groups, B, T]
+        latest = torch.where(members >= 0, positions, 0).cummax(-1).values
+        targets = torch.where(positions - latest <= HINT_REACH, members.gather(-1, latest), -1)
+        logits = norm(x, 1.0).flatten(0, 1) @ self.ends["hint_readers"].mT
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
 
     def draft_loss(self, ids: Tensor, logits: Tensor, hidden: Tensor, depth: int) -> Tensor:
         """A draft is accepted when it is what the model would say, so the model's own choice, sharpened, is the target.
@@ -92,18 +115,17 @@ class Model:
             hidden = torch.cat([hidden[:, :1], own], 1)  # row t of `own` stands in for the model's state at t + 1
         return loss
 
-    def loss(self, ids: Tensor, importance: Tensor, draft_depth: int) -> Tensor:  # [B, T + 1] twice
-        logits, hidden, imbalance = self.forward(ids[:, :-1])
+    def loss(self, ids: Tensor, importance: Tensor, hint_weight: float, draft_depth: int) -> Tensor:  # [B, T + 1] twice
+        logits, hidden, steering = self.forward(ids[:, :-1], hint_weight)
         surprise = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
         draft_loss = self.draft_loss(ids[:DRAFT_ROWS], logits[:DRAFT_ROWS], hidden[:DRAFT_ROWS], draft_depth)
-        return (surprise * importance[:, 1:].flatten()).mean() + BALANCE_WEIGHT * imbalance + draft_loss
+        return (surprise * importance[:, 1:].flatten()).mean() + steering + draft_loss
 
 
 class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update made nearly orthogonal, so that rare directions learn as fast as common ones.
 
-    The method and its coefficients are Keller Jordan's. torch's own version takes no stacks of experts, and uses
-    bfloat16, which is slow on most CPUs.
+    The method and its coefficients are Keller Jordan's. torch's own version takes no stacks of experts.
     """
 
     def __init__(self, matrices: list[Tensor]) -> None:
@@ -118,6 +140,7 @@ class Muon(torch.optim.Optimizer):
             tall = weight.shape[-2] > weight.shape[-1]
             x = update.mT if tall else update
             x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-12)
+            x = x.bfloat16() if BFLOAT16 else x
             for _ in range(5):
                 gram = x @ x.mT
                 x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
@@ -147,7 +170,8 @@ def progress(model: Model, vocabulary: Vocabulary) -> str:
     for start in range(0, len(exam), ROWS):
         part = exam[start : start + ROWS]
         ids, importance = rows([corpus.turn(prompt, question.answer) for prompt, question in part], vocabulary)
-        logits, _, _ = model.forward(ids[:, :-1])
+        with torch.autocast("cpu", enabled=BFLOAT16):
+            logits, _, _ = model.forward(ids[:, :-1])
         right = ((logits.argmax(-1) == ids[:, 1:]) | (importance[:, 1:] != ANSWER_WEIGHT)).all(-1)
         for (_, question), mark in zip(part, right.tolist(), strict=True):
             marks[question.kind].append(mark)
@@ -176,11 +200,16 @@ def train(folder: Path, steps: int) -> None:
 
     for step in range(done + 1, steps + 1):
         random = Random(f"step {step}")
-        ids, importance = rows([corpus.document(random) for _ in range(ROWS)], vocabulary)
-        loss = model.loss(ids, importance, draft_depth=3 if step > steps - DEEP_DRAFT_STEPS else 1)
+        early = max(0, 1 - step / HINT_STEPS)
+        ids, importance = rows(
+            [corpus.document(random, drill_share=0.15 + 0.8 * early) for _ in range(ROWS)], vocabulary
+        )
+        left = (steps + 1 - step) / steps
+        with torch.autocast("cpu", enabled=BFLOAT16):
+            loss = model.loss(ids, importance, HINT_WEIGHT * early, draft_depth=3 if left < DEEP_DRAFT_SHARE else 1)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.trained.values(), 1.0)
-        pace = min(step / WARM_UP_STEPS, 1, (steps + 1 - step) / COOL_DOWN_STEPS)
+        pace = min(step / WARM_UP_STEPS, 1, left / COOL_DOWN_SHARE)
         for optimiser, rate in zip(optimisers, (MUON_RATE, ADAM_RATE), strict=True):
             optimiser.param_groups[0]["lr"] = rate * pace
             optimiser.step()
