@@ -1,7 +1,9 @@
 """The inference engine. `load` a model, then ask it for logits or an answer; transformer.py is the forward pass."""
 
+from .capture import capture, logit_lens
 from .conversation import Conversation
 from .errors import EngineError
+from .experiments import Experiment
 from .generation import Generation, Token
 from .hooks import Hook, Site, Step
 from .model import Model, load
@@ -12,6 +14,7 @@ from .tokenizer import Tokenizer, load_tokenizer
 __all__ = [
     "Conversation",
     "EngineError",
+    "Experiment",
     "Generation",
     "Hook",
     "Model",
@@ -21,6 +24,8 @@ __all__ = [
     "Step",
     "Token",
     "Tokenizer",
+    "capture",
     "load",
     "load_tokenizer",
+    "logit_lens",
 ]

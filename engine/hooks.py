@@ -50,13 +50,13 @@ class Hook:
         )
 
 
-def check_hooks(hooks: Sequence[Hook], operations: set[str], layers: int) -> None:
+def check_hooks(hooks: Sequence[Hook], operations: set[str], layers: int, owner: str = "This model") -> None:
     """Refuse a hook that could never fire on a model with these operations."""
     inner = [f"{kind}.{value}" for kind in operations for value in reference.INNER_VALUES.get(kind, ())]
     tensors = [name for name in KIND_OF if name in operations] + sorted(inner)
     for hook in hooks:
         if hook.name not in ("*", *tensors, *(KIND_OF[name] for name in operations)):
-            raise EngineError(f"This model has no tensor named {hook.name!r}. It has: {', '.join(tensors)}.")
+            raise EngineError(f"{owner} has no tensor named {hook.name!r}. It has: {', '.join(tensors)}.")
         if hook.layer is not None and not -1 <= hook.layer < layers:
             raise EngineError(f"This model has no layer {hook.layer}. Its layers are 0 to {layers - 1}.")
         if hook.name == "cache_write" and hook.replace:
@@ -67,6 +67,8 @@ def _replaced(value: np.ndarray, hooks: Sequence[Hook], inner_name: str, site: S
     for hook in hooks:
         if hook.replace and hook.name.partition(".")[2] == inner_name:
             new = np.asarray(hook.replace(value.copy(), site))
+            if new.dtype.kind not in "biuf":
+                raise EngineError(f"The replacement for {hook.name} must return numbers of shape {value.shape}.")
             if new.shape != value.shape:
                 raise EngineError(f"The replacement for {hook.name} has shape {new.shape}; it must be {value.shape}.")
             value = np.array(new, value.dtype, order="C")
@@ -126,6 +128,21 @@ class Step:
         if self._result is None:
             return np.stack(self._operands[:2], axis=1)
         return _read_only(self._result[0] if isinstance(self._result, tuple) else self._result)
+
+    @property
+    def has_replaced_inner(self) -> bool:
+        return any(hook.replace and "." in hook.name for hook in self._hooks)
+
+    def replay(self, *operands: Any) -> list[tuple[str, np.ndarray]]:
+        """The inner values that the reference kernel makes from some operands, after any replacements."""
+        found: list[tuple[str, np.ndarray]] = []
+
+        def tap(name: str, value: np.ndarray) -> np.ndarray:
+            found.append((name, _replaced(value, self._hooks, name, self.site)))
+            return found[-1][1]
+
+        self.reference(*operands, tap=tap)
+        return found
 
     @cached_property
     def inner(self) -> dict[str, np.ndarray]:
