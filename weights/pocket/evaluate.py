@@ -50,7 +50,7 @@ def report(model: Model, questions: int) -> None:
         line(kind, sum(right), len(right))
     line("all questions", sum(map(sum, by_kind.values())), questions)
     prompts = [prompt for prompt, _ in exam[:300]]
-    for subject, texts in (("answers", prompts), ("a story", corpus.STORY_REQUESTS[:1])):
+    for subject, texts in (("answers", prompts), ("a story", ["Tell me a story."])):
         for draft_tokens in (1, 4):
             line(f"drafts accepted in {subject}, {draft_tokens} a round", *drafts(model, texts, draft_tokens))
     for layer, shares in enumerate(expert_shares(model, prompts)):

@@ -35,6 +35,7 @@ DRILLS = [
     {"find": 2, "put": 4, "take": 1},
     {"find": 2, "give": 2, "move": 3},
     {"gather": 1, "gain_or_lose": 1},
+    {"gather": 1, "gain_or_lose": 4},
 ]
 # What happens, and to which of two people, when the model is the teller. Without a plot, always taking the likeliest
 # token would tell the likeliest event over and over.

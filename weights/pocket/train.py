@@ -16,12 +16,12 @@ from . import corpus, network, shape, stories
 from .network import Weights, norm
 from .vocabulary import SYMBOLS, Vocabulary
 
-STEPS = 12_000
+STEPS = 4500
 ROWS, ROW_LENGTH = 16, 128
 DRAFT_ROWS = 4  # the draft block learns quickly, so it sees only some rows of each batch
 ANSWER_WEIGHT, DRAFT_WEIGHT, BALANCE_WEIGHT = 10.0, 0.2, 0.01
 MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.007, 0.004, 0.03
-WARM_UP_STEPS, HINT_STEPS = 50, 1500
+WARM_UP_STEPS, HINT_STEPS = 50, 1000
 COOL_DOWN_SHARE, DEEP_DRAFT_SHARE = 0.6, 0.25  # the last parts of the run
 HINT_WEIGHT, HINT_REACH = 0.5, 8
 HINTED = [stories.GIRLS + stories.BOYS, stories.THINGS, stories.COLORS + stories.NUMBERS]
@@ -179,7 +179,8 @@ def progress(model: Model, vocabulary: Vocabulary) -> str:
     return ", ".join(f"{kind} {np.mean(marks[kind]):.0%}" for kind in sorted(marks))
 
 
-def train(folder: Path, steps: int) -> None:
+def train(folder: Path, steps: int, minutes: float) -> None:
+    deadline = time.monotonic() + 60 * minutes
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
@@ -204,7 +205,8 @@ def train(folder: Path, steps: int) -> None:
         ids, importance = rows(
             [corpus.document(random, drill_share=0.15 + 0.8 * early) for _ in range(ROWS)], vocabulary
         )
-        left = (steps + 1 - step) / steps
+        left = max(0, min((steps + 1 - step) / steps, (deadline - time.monotonic()) / (60 * minutes)))
+        last = step == steps or left == 0
         with torch.autocast("cpu", enabled=BFLOAT16):
             loss = model.loss(ids, importance, HINT_WEIGHT * early, draft_depth=3 if left < DEEP_DRAFT_SHARE else 1)
         loss.backward()
@@ -214,20 +216,22 @@ def train(folder: Path, steps: int) -> None:
             optimiser.param_groups[0]["lr"] = rate * pace
             optimiser.step()
             optimiser.zero_grad()
-        if step % 250 == 0 or step == steps:
+        if step % 250 == 0 or last:
             seconds = earlier_seconds + time.process_time()
             states = [optimiser.state_dict() for optimiser in optimisers]
             torch.save((step, seconds, model.trained, states), folder / "checkpoint.partial")
             (folder / "checkpoint.partial").replace(checkpoint)
             np.savez(folder / "weights.npz", allow_pickle=False, **model.file_weights())
-            print(
-                f"step {step}, {seconds:.0f} CPU s, loss {loss.item():.3f}: {progress(model, vocabulary)}", flush=True
-            )
+            marks = progress(model, vocabulary)
+            print(f"step {step}, {seconds:.0f} CPU s, pace {pace:.3f}, loss {loss.item():.3f}: {marks}", flush=True)
+        if last:
+            break
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the checkpoint and weights.npz go")
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--minutes", type=float, default=1e6, help="cool down sooner if need be, to end in this time")
     arguments = parser.parse_args()
-    train(arguments.folder, arguments.steps)
+    train(arguments.folder, arguments.steps, arguments.minutes)

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import pairwise
 from random import Random
 
-from .corpus import END, OFF_TOPIC_ANSWER, OFF_TOPIC_OPENINGS, START, document
+from .corpus import END, OFF_TOPIC_ANSWER, OFF_TOPIC_OPENINGS, SMALL_WORDS, START, document
 
 SPECIAL = ["<|endoftext|>", START, END]
 # The qwen35 pre-tokenizer, cut down to what the corpus holds: letters, single spaces, punctuation and newlines.
@@ -50,8 +50,8 @@ def learn_merges(words: set[str]) -> list[tuple[str, str]]:
 class Vocabulary:
     def __init__(self) -> None:
         random = Random("vocabulary")
-        texts = [span.text for _ in range(500) for span in document(random, with_off_topic=False)]
-        texts += [*OFF_TOPIC_OPENINGS, OFF_TOPIC_ANSWER]
+        texts = [span.text for _ in range(1000) for span in document(random, with_off_topic=False)]
+        texts += [*OFF_TOPIC_OPENINGS, OFF_TOPIC_ANSWER, " ".join(SMALL_WORDS)]
         self.merges = learn_merges({word for text in texts for word in WORD.findall(text)} - set(SPECIAL))
         self.tokens = [*SYMBOLS, *dict.fromkeys(left + right for left, right in self.merges), *SPECIAL]
         self.ids = {token: index for index, token in enumerate(self.tokens)}
