@@ -1,5 +1,6 @@
 """The inference engine. `load` a model, then ask it for logits or an answer; transformer.py is the forward pass."""
 
+from .calibration import calibrated
 from .capture import capture, logit_lens
 from .conversation import Conversation
 from .errors import EngineError
@@ -24,6 +25,7 @@ __all__ = [
     "Step",
     "Token",
     "Tokenizer",
+    "calibrated",
     "capture",
     "load",
     "load_tokenizer",

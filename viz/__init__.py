@@ -1,1 +1,47 @@
 """Explanations, terminal views, figures and the console's pages. They draw recorded data and run nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .figures import (
+        plot_attention,
+        plot_deltanet,
+        plot_experts,
+        plot_grid,
+        plot_logit_lens,
+        plot_memory,
+        plot_roofline,
+        plot_sampling,
+        plot_speculation,
+        plot_timeline,
+        plot_times,
+        plot_top_tokens,
+    )
+
+__all__ = [
+    "plot_attention",
+    "plot_deltanet",
+    "plot_experts",
+    "plot_grid",
+    "plot_logit_lens",
+    "plot_memory",
+    "plot_roofline",
+    "plot_sampling",
+    "plot_speculation",
+    "plot_timeline",
+    "plot_times",
+    "plot_top_tokens",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """matplotlib takes a while to import and most commands never draw, so the figures are loaded on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import figures
+
+    return getattr(figures, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,0 +1,180 @@
+"""Gathers what each figure of `cutaway plot` needs, running the model only for those that are wanted."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from .. import engine, viz
+from ..engine.kernels.reference import softmax
+from ..trace import CostModel, Trace, TraceError, price
+from ..trace.exports import timing
+from ..trace.files import replacing
+from ..viz.figures.canvas import MOST_TOKEN_LABELS, choose
+from ..viz.text import printable
+
+_log = logging.getLogger("cutaway")
+
+# Greedy decoding has no stages to speak of, so the sampling figure then shows these.
+EXAMPLE_SAMPLING = engine.Sampling(temperature=0.8, top_k=12, top_p=0.9)
+LONGEST_WHOLE_MAP = 512  # tokens; the weights of a longer prompt are kept for its last positions only
+
+
+class NotApplicable(TraceError):
+    """This model or trace has nothing for the figure to show."""
+
+
+class Recorded:
+    """The figures that a trace alone can give. Each has a method of its name."""
+
+    def __init__(self, trace: Trace, layer: int | None, machine: CostModel | None) -> None:
+        self.trace, self.layer, self.elsewhere = trace, layer, machine
+
+    def draw(self, name: str) -> Figure:
+        if not (method := getattr(self, name.replace("-", "_"), None)):
+            raise NotApplicable("A trace doesn't hold the values for it. Give a prompt and a model instead.")
+        return method()
+
+    @cached_property
+    def _costed(self) -> tuple[Trace, CostModel | None]:
+        if self.elsewhere:
+            return price(self.trace, self.elsewhere), self.elsewhere
+        if not timing(self.trace):
+            raise NotApplicable("The trace has no times. Add --machine ID.")
+        return self.trace, engine.calibrated(self.trace) if timing(self.trace) == "measured" else None
+
+    def roofline(self) -> Figure:
+        if not self.elsewhere and self.trace.source == "estimated" and "bandwidth" not in self.trace.notes:
+            raise NotApplicable("The trace names no machine. Add --machine ID.")
+        return viz.plot_roofline(*self._costed)
+
+    def times(self) -> Figure:
+        return viz.plot_times(*self._costed)
+
+    def timeline(self) -> Figure:
+        needs_no_machine = timing(self.trace) and not self.elsewhere
+        return viz.plot_timeline(self.trace if needs_no_machine else self._costed[0], layer=self.layer)
+
+    def memory(self) -> Figure:
+        return viz.plot_memory(self.trace)
+
+    def grid(self) -> Figure:
+        return viz.plot_grid(self.trace)
+
+    def experts(self) -> Figure:
+        if not self.trace.routing:
+            raise NotApplicable("It takes a real run of a model with experts, such as -m pocket.")
+        return viz.plot_experts(self.trace, self.layer)
+
+    def speculation(self) -> Figure:
+        if not self.trace.rounds:
+            raise NotApplicable("It takes a real run in which something was drafted: see --draft.")
+        return viz.plot_speculation(self.trace)
+
+
+class Run(NamedTuple):
+    model: engine.Model
+    ids: list[int]
+    tokens: int
+    sampling: engine.Sampling
+    generation_options: dict[str, Any]
+    session_options: dict[str, Any]
+
+    def start(self, **changes: Any) -> engine.Generation:
+        options = self.generation_options | self.session_options | changes
+        return self.model.stream(self.ids, self.tokens, self.sampling, **options)
+
+
+class Live(Recorded):
+    """All the figures. Values are captured in runs of their own, so that looking doesn't disturb the times.
+
+    A hybrid's layer is attention or DeltaNet. Unless `strict`, the other figure takes the nearest layer that suits it.
+    """
+
+    def __init__(
+        self, run: Run, layer: int | None, machine: CostModel | None, heads: list[int], token: int | None, strict: bool
+    ) -> None:
+        self.run, self.layer, self.elsewhere, self.heads, self.strict = run, layer, machine, heads, strict
+        if layer is not None:
+            run.model.check_layer(layer)
+        if token is not None and -len(run.ids) <= token < 0:
+            token += len(run.ids)
+        self.token = None if token is None else choose("position", token, range(len(run.ids)))
+        self._answer = run.start()  # nothing runs yet, but a bad option is refused before any file is written
+
+    @cached_property
+    def trace(self) -> Trace:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._answer.finish().trace
+
+    def _layer(self, kinds: str, what: str) -> int:
+        layers = [layer for layer, kind in enumerate(self.run.model.shape.layer_kinds) if kind in kinds]
+        if not layers:
+            raise NotApplicable(f"{self.run.model.name} has no {what} layer. -m pocket has.")
+        if (wanted := self.layer) is None or self.strict:
+            return choose(f"{what} layer", wanted, layers)
+        return min(layers, key=lambda layer: abs(layer - wanted))
+
+    def attention(self) -> Figure:
+        model, ids, layer, positions = self.run.model, self.run.ids, self._layer("AS", "attention"), None
+        if self.token is not None:
+            positions = range(self.token, self.token + 1)
+        elif len(ids) > LONGEST_WHOLE_MAP:
+            positions = range(len(ids) - MOST_TOKEN_LABELS // 2, len(ids))
+        options = self.run.session_options
+        captured = engine.capture(model, ids, "attention.weights", layers=layer, positions=positions, **options)
+        return viz.plot_attention(captured, layer, self.heads)
+
+    def deltanet(self) -> Figure:
+        layer, names = self._layer("D", "DeltaNet"), ("delta_rule.state", "ssm_decay", "ssm_strength")
+        captured = engine.capture(self.run.model, self.run.ids, *names, layers=layer, **self.run.session_options)
+        return viz.plot_deltanet(captured, layer, self.heads)
+
+    def logit_lens(self) -> Figure:
+        last = range(max(0, len(self.run.ids) - 10), len(self.run.ids))
+        return viz.plot_logit_lens(engine.logit_lens(self.run.model, self.run.ids, last, 1, **self.run.session_options))
+
+    @cached_property
+    def _logits(self) -> Any:
+        return engine.Session(self.run.model, **self.run.session_options).read(self.run.ids)[0]
+
+    def top_tokens(self) -> Figure:
+        self.run.sampling.candidates(self._logits)  # refuses logits that aren't finite
+        return viz.plot_top_tokens(softmax(self._logits), self.run.model.tokenizer.piece)
+
+    def sampling(self) -> Figure:
+        sampling = EXAMPLE_SAMPLING if self.run.sampling == engine.Sampling() else self.run.sampling
+        if not sampling.temperature:  # filters were asked for, and at 0 they would have one token to work on
+            sampling = replace(sampling, temperature=1.0)
+        stages = []
+        for name, stage in sampling.stages(self._logits, self.run.ids):
+            setting = getattr(sampling, name.replace("-", "_").replace(" ", "_"), None)
+            stages.append((name if setting is None else f"{name} {setting:g}", stage))
+        return viz.plot_sampling(stages, self.run.model.tokenizer.piece)
+
+    def speculation(self) -> Figure:
+        if self.run.generation_options["draft"] is None and self.run.model.mtp:
+            drafted = self.run.start(draft="mtp").finish().trace
+            return Recorded(drafted, None, None).speculation()
+        return super().speculation()
+
+
+def write_figures(subject: Recorded, names: Sequence[str], folder: Path, format: str, required: bool) -> None:
+    """Print each file's path as it is written. A figure that doesn't apply is an error only if it was asked for."""
+    skipped = []
+    for name in names:
+        try:
+            figure = subject.draw(name)
+        except NotApplicable as reason:
+            if required:
+                raise TraceError(f"There is no {name} figure here. {reason}") from reason
+            skipped.append(name)
+            continue
+        with replacing(path := folder / f"{name}.{format}") as file:
+            figure.savefig(file, format=format)
+        print(printable(str(path)), flush=True)
+    if skipped:
+        _log.info("Nothing to draw for: %s. --only NAME says why.", ", ".join(skipped))
