@@ -57,6 +57,8 @@ def to_perfetto(trace: Trace, path: str | os.PathLike[str]) -> None:
 def _events(trace: Trace) -> Iterator[dict[str, Any]]:
     """Passes that hold layers that hold operations, and a counter for each rate."""
     title = f"{trace.notes.get('model', 'Cutaway')}: {trace.source} bytes and FLOPs, {timing(trace)} times"
+    if server := trace.notes.get("server"):
+        title += f", within passes measured on {server}"
     yield {"ph": "M", "name": "process_name", "pid": 1, "tid": 1, "args": {"name": title}}
     yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": 1, "args": {"name": "passes"}}
     passes = {each.index: each for each in trace.passes}

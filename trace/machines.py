@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import TraceError
-from .machine import BACKEND_OF, KINDS, Machine, Measurement, fitted
+from .machine import BACKEND_OF, CORE_GB_S, CORE_TFLOPS, KINDS, Machine, Measurement, fitted
 from .models import find_shape
 from .roofline import Factors
 from .shape_fields import shape_from
@@ -72,6 +72,17 @@ def find_machine(machine: str | os.PathLike[str], backend: str | None = None) ->
     else:
         found = _shipped(_PROCESSOR_OF.get(name, name) if backend and backend.upper() == "CPU" else name)
     return found if backend is None else found.with_backend(backend)
+
+
+def plain_processor(cores: int | None = None) -> Machine:
+    """This computer's memory, with cores of an assumed speed."""
+    import psutil
+
+    cores, memory = cores or os.cpu_count() or 1, round(psutil.virtual_memory().total / 2**30, 1)
+    sizes: dict[str, Any] = {"memory_gb": memory, "usable_gb": memory, "cpu_cores": cores}
+    sizes |= {"bandwidth_gb_s": min(cores * CORE_GB_S, _ASSUMED_HOST["host_bandwidth_gb_s"])}
+    name = f"a typical processor of {cores} cores"
+    return Machine(id="", name=name, kind="cpu", family="cpu", fp16_tflops=cores * CORE_TFLOPS, **sizes)
 
 
 def read_profile(path: Path) -> Machine:

@@ -14,6 +14,7 @@ from .storage import QUANT_BITS, quant_name, with_bits, with_quant, with_size
 from .user_files import DATA, Fields, match_id, suggestion, user_files
 
 DEFAULT_QUANT = "Q4_K_M"
+_TOKENWALK_IDS = {"llama8b": "llama3.1-8b", "qwen36": "qwen3.6-35b-a3b", "qwen38": "qwen3.8-27b", "gpt3": "gpt3-175b"}
 _SAME_FILE = 0.001  # sizes this close are taken to be the same published file
 
 
@@ -43,7 +44,7 @@ def find_shape(
     """
     if not isinstance(model, ModelShape) and not os.path.exists(model):
         name, colon, suffix = os.fspath(model).partition(":")
-        if colon and match_id(name, model_ids()):
+        if colon and match_id(name, [*model_ids(), *_TOKENWALK_IDS]):
             if quant is not None:
                 raise TraceError(f"{model} already names a format. Leave out --quant, or the part after the colon.")
             model, quant = name, suffix
@@ -74,7 +75,8 @@ def _fields(text: str) -> tuple[Fields, str]:
     own = user_files("models")
     if name := match_id(text, own):
         return Fields.from_toml(own[name]), name
-    if name := match_id(text, _shipped()):
+    if name := match_id(text, [*_shipped(), *_TOKENWALK_IDS]):
+        name = _TOKENWALK_IDS.get(name, name)
         return Fields(_shipped()[name], name), name
     raise TraceError(
         f"There is no model called {text!r}. {suggestion(text, model_ids())}`cutaway machines --models` lists them."

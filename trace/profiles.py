@@ -10,8 +10,9 @@ from typing import Any
 
 from .errors import TraceError
 from .files import write_atomically
+from .forecast import Plan
 from .machine import Machine, Measurement
-from .machines import HOST, SIZES, specifications
+from .machines import HOST, SIZES, plain_processor, specifications
 from .request import Request
 from .roofline import Factors
 from .shape import ModelShape
@@ -52,7 +53,9 @@ def calibrate_profile(
         raise TraceError("Calibrating needs a prompt and at least two new tokens. Ask for more with -n.")
     if not all(0 < seconds < math.inf for seconds in (prefill_seconds, decode_seconds)):
         raise TraceError("Calibrating needs a time for both prefill and decode. Try a longer prompt and answer.")
-    start = replace(like or _this_computer(), id=name, name=name, calibrated_on=f"one run of {shape.name}", caveat="")
+    start = replace(like or plain_processor(), id=name, name=name, calibrated_on=f"one run of {shape.name}", caveat="")
+    if Plan(shape, request).on(start).memory.layers_in_system_memory:
+        raise TraceError(f"{shape.name} is too large for that card, so its times aren't the card's. Use a smaller one.")
     factors = solve(
         replace(start, own_factors=(like or start).factors), shape, request, prefill_seconds, decode_seconds
     )
@@ -62,15 +65,9 @@ def calibrate_profile(
         factors = factors._replace(bandwidth_share=1.0, compute_share=1.0)
     rates = request.prefill_tokens / prefill_seconds, request.decode_tokens / decode_seconds
     measurement = Measurement(shape, request.prefill_tokens, request.new_tokens, *rates, measured_by)
-    return replace(start, own_factors=factors, measurements=(measurement,), source=measured_by)
-
-
-def _this_computer() -> Machine:
-    import psutil
-
-    memory = round(psutil.virtual_memory().total / 2**30, 1)
-    sizes: dict[str, Any] = {"memory_gb": memory, "usable_gb": memory, "cpu_cores": os.cpu_count() or 1}
-    return Machine(id="", name="", kind="cpu", family="cpu", bandwidth_gb_s=50.0, fp16_tflops=1.0, **sizes)
+    earlier = like.measurements if like and like.id == name else ()
+    kept = [each for each in earlier if (each.shape.name, each.measured_by) != (shape.name, measured_by)]
+    return replace(start, own_factors=factors, measurements=(measurement, *kept), source=measured_by)
 
 
 def solve(
@@ -120,7 +117,7 @@ def _speed_for(seconds_at: Callable[[float], float], wanted: float) -> float:
 
 
 def save_profile(machine: Machine, path: str | os.PathLike[str] | None = None) -> Path:
-    """Write a profile, by default among the user's own, where its id finds it."""
+    """Write a profile, by default among the user's own, where its id finds it. One it replaces becomes NAME.bak."""
     import tomli_w
 
     def known(values: dict[str, Any]) -> dict[str, Any]:
@@ -135,5 +132,7 @@ def save_profile(machine: Machine, path: str | os.PathLike[str] | None = None) -
         for each in machine.measurements
     ]
     path = profile_path(machine.id) if path is None else Path(path)
+    if path.is_file():
+        write_atomically(path.with_suffix(".bak"), path.read_bytes())
     write_atomically(path, tomli_w.dumps(values))
     return path

@@ -27,6 +27,7 @@ _ELSEWHERE = {
     "attn_k": ("attn_qkv",),
     "attn_v": ("attn_qkv",),
     "attn_q_gate": ("attn_q", "attn_qkv"),
+    "attn_output": ("attn_out",),
     "attn_qkv": ("attn_qkv_gate", "ssm_in"),
     "attn_gate": ("attn_qkv_gate", "ssm_in"),
     "ssm_alpha": ("ssm_beta_alpha", "ssm_ba"),
@@ -39,7 +40,7 @@ _ELSEWHERE = {
     "eh_proj": ("nextn.eh_proj",),
 }
 # Every nth layer sees the whole context. Most files leave this to be known from the architecture.
-FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "cohere2": 4}
+FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "gptoss": 2, "cohere2": 4}
 
 
 def read_shape(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor], name: str) -> ModelShape:

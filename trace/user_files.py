@@ -115,7 +115,7 @@ class Fields:
         return value
 
     def items(self, key: str, kind: type) -> list[Any]:
-        described = f"a list of {'tables' if kind is dict else 'texts'}"
+        described = f"a list of {'tables' if kind is dict else 'texts' if kind is str else 'whole numbers'}"
         values = self._get(key, [], (list,), described)
         if any(type(value) is not kind for value in values):
             raise self.fault(key, f"must be {described}")
