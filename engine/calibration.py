@@ -58,10 +58,10 @@ def calibrate(
     path, format = stored_path(kernels, threads), wanted[0].format
     with KERNEL_LOCK:
         stored = read_stored(path, _fingerprint())
-        if stored is None or (stored["busy"] and (afresh or is_quiet(threads))):
+        if afresh or stored is None or (stored["busy"] and is_quiet(threads)):
             stored = {"version": VERSION, "fingerprint": _fingerprint(), "busy": False, "memory": {}, "timings": {}}
-        missing = [each for each in wanted if afresh or str(each) not in stored["timings"]]
-        needs_memory = afresh or format not in stored["memory"]
+        missing = [each for each in wanted if str(each) not in stored["timings"]]
+        needs_memory = format not in stored["memory"]
         if missing or needs_memory:
             _log.info("Measuring this machine with micro-benchmarks. It takes a few seconds, and the result is kept.")
             _measure(stored, shapes[0], kernels, threads, format, cache_format if needs_memory else None, missing)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
+from statistics import median_low
 from time import perf_counter
 from types import ModuleType
 
@@ -19,6 +20,7 @@ from ..trace import Pass
 from ..trace.local import Benchmark, Memory, Point, coordinates
 from . import counting
 from .calibration_probes import MATRICES, Operands, Probe, Workshop, matrix_shape
+from .kernels.operands import Matrix
 from .recorder import Recorder
 from .seam import Seam
 
@@ -74,19 +76,13 @@ class Bench:
         counts = sorted({min(2**power, len(self.ballast)) for power in range(11)})
         size = self.ballast[0].nbytes
 
-        def one_round() -> list[float]:
-            rates = []
-            for count in counts:
-                laps = max(16 // count, 1)
-                for matrices in (self.ballast[:count] * (2 if count > 1 else 1), self.ballast[:count] * laps):
-                    start = perf_counter()  # the first trip only fills the caches
-                    for matrix in matrices:
-                        self.kernels.projection(self._token, matrix)
-                    rate = len(matrices) * size / (perf_counter() - start)
-                rates.append(rate)  # pyright: ignore[reportPossiblyUnboundVariable]
-            return rates
+        def rate(matrices: list[Matrix]) -> float:
+            warming = 2 if 1 < len(matrices) < len(self.ballast) else 1  # trips that only fill the caches
+            trips = warming + (1 if self.slow else max(16 // len(matrices), 1))
+            times = [_timed(self.kernels.projection, (self._token, matrix)) for matrix in matrices * trips]
+            return size / _typical(times[warming * len(matrices) :])
 
-        rates = _medians(one_round, 0.05 if self.slow else 0.4)
+        rates = _medians(lambda: [rate(self.ballast[:count]) for count in counts], 0.05 if self.slow else 0.4)
         small = self._python(256, 256, 1, 4, group, head_size, cache_format)
         large = self._python(512, 2048, *((1, 1) if self.slow else (8, 3)), group, head_size, cache_format)
         return Memory([count * size for count in counts], rates, self._plain_rate(), small, large)
@@ -106,7 +102,7 @@ class Bench:
 
         def one_pass() -> list[float]:
             index = len(run.recorder.passes)
-            with run.one_pass(Pass(index, "decode", index, 1, 0)):
+            with run.one_pass(Pass(index, "decode", index, 1, 0), size=1):
                 for block, state in zip(blocks, states, strict=True):
                     block(run, x, state)
             trace = run.recorder.trace(index)
@@ -132,7 +128,8 @@ class Bench:
             self._stream(len(self.ballast))
             for _, copy, _, index in sorted(turns):
                 streamed[index].append(self._streamed(probes[index], copy))
-            return cached + [_typical(each) for each in streamed]
+            # The first copy also fetches the kernel's code from memory, which in a pass only the first layer does.
+            return cached + [_typical(each[len(each) > 2 :]) for each in streamed]
 
         medians, timings = _medians(one_round, seconds), {benchmark: [] for benchmark in benchmarks}
         for probe, cached, streamed in zip(probes, medians, medians[len(probes) :], strict=False):
@@ -176,5 +173,6 @@ def _timed(kernel: Callable[..., object], operands: Operands) -> float:
 
 def _typical(samples: list[float]) -> float:
     """The mean, since a pass takes the sum, but without a call during which the system ran something else."""
-    usual = [each for each in samples if each <= 3 * sorted(samples)[(len(samples) - 1) // 2]]
+    longest = 3 * median_low(samples)
+    usual = [each for each in samples if each <= longest]
     return sum(usual) / len(usual)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..trace.comparison import Crowding
 from .errors import EngineError
 from .model import Model
 from .session import Session
@@ -52,16 +53,8 @@ def measure_speeds(
     return speeds
 
 
-class Crowding(NamedTuple):
-    """What else the machine was doing during a measurement."""
-
-    other_cores: float  # that other programs kept busy, on average
-    spare_cores: int  # that the measurement had no use for
-    paused_share: float  # of the time, for which the measuring thread was not running
-
-    @property
-    def busy(self) -> bool:
-        return self.other_cores > self.spare_cores + 0.3 or self.paused_share > 0.1
+def available_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 class Watch:
@@ -70,8 +63,7 @@ class Watch:
     TICK = 0.01  # the system counts each core's time in steps of about this many seconds
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        self.threads, self.cores = threads, available_cores()
 
     def _clocks(self) -> np.ndarray:
         import psutil

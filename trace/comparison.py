@@ -16,6 +16,7 @@ from .pricing import CostModel, Limit, Split, price
 from .record import COUNTS, Totals, Trace
 
 PYTHON = "python"  # the line for the time between operations
+_STALL = 1e-3  # seconds; a system that runs another program gives it at least about this long
 _KIND_NUMBERS = np.unique(list(KIND_OF.values()), return_inverse=True)[1]
 
 
@@ -27,6 +28,7 @@ class Line:
     counted: Totals
     estimated: Totals
     split: Split  # of the estimated time
+    stalled_seconds: float  # of the measured time: lumps in which something took far longer than its like
 
     @property
     def limit(self) -> Limit:
@@ -56,7 +58,20 @@ class Line:
             "flops_per_s": self.flops_per_s,
             "limit": self.limit if self.split.total else None,
             "estimated_seconds_by_limit": self.split._asdict(),
+            "stalled_seconds": self.stalled_seconds,
         }
+
+
+class Crowding(NamedTuple):
+    """What else the machine was doing during a measurement."""
+
+    other_cores: float  # that other programs kept busy, on average
+    spare_cores: int  # that the measurement had no use for
+    paused_share: float  # of the time, for which the measuring thread was not running
+
+    @property
+    def busy(self) -> bool:
+        return self.other_cores > self.spare_cores + 0.3 or self.paused_share > 0.1
 
 
 class ExpertUse(NamedTuple):
@@ -79,13 +94,18 @@ class Phase(Line):
     kinds: list[Line]  # the slowest first; they add up to the phase
     differing: int  # operations whose counted bytes or FLOPs are not the estimated ones
     expert_use: ExpertUse | None
-    stalled_seconds: float  # spent by operations that took many times as long as their like
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Measured."""
+        return self.tokens / self.counted.seconds if self.passes else None
 
     def to_json(self) -> dict[str, Any]:
         kinds = {line.name: line.to_json() for line in self.kinds}
-        own = {"differing_operations": self.differing, "stalled_seconds": self.stalled_seconds}
+        own = {"differing_operations": self.differing}
         experts = {"experts": self.expert_use._asdict()} if self.expert_use else {}
-        return {"passes": self.passes, "tokens": self.tokens} | super().to_json() | own | experts | {"kinds": kinds}
+        sizes = {"passes": self.passes, "tokens": self.tokens, "tokens_per_s": self.tokens_per_s}
+        return sizes | super().to_json() | own | experts | {"kinds": kinds}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +115,23 @@ class Comparison:
     machine: CostModel
     prefill: Phase
     decode: Phase
+    crowding: Crowding | None = None  # if anyone watched the run
 
     @property
     def phases(self) -> list[Phase]:
         """Those that ran."""
         return [phase for phase in (self.prefill, self.decode) if phase.passes]
+
+    @property
+    def stalled_share(self) -> float:
+        """Of the measured time."""
+        return sum(phase.stalled_seconds for phase in self.phases) / self.trace.seconds
+
+    @property
+    def busy(self) -> bool:
+        """Whether the run was too disturbed for its times to be trusted. One stall in a short run is bad luck."""
+        stalled = self.stalled_share > 0.1 and self.stalled_share * self.trace.seconds > 5 * _STALL
+        return stalled or bool(self.crowding and self.crowding.busy)
 
     @property
     def working_set(self) -> float:
@@ -109,10 +141,11 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         machine = {key: getattr(self.machine, key) for key in ("name", "basis", "bandwidth", "compute")}
         settings = {key: self.trace.notes.get(key) for key in ("model", "kernels", "threads", "chunk", "cache_format")}
-        return settings | {"machine": machine, "prefill": self.prefill.to_json(), "decode": self.decode.to_json()}
+        conditions = {"machine": machine, "busy": self.busy, "working_set_bytes": self.working_set}
+        return settings | conditions | {"prefill": self.prefill.to_json(), "decode": self.decode.to_json()}
 
 
-def compare(trace: Trace, machine: CostModel) -> Comparison:
+def compare(trace: Trace, machine: CostModel, crowding: Crowding | None = None) -> Comparison:
     """Set a run beside its estimate, which is made from the model's shape and the sizes of the passes alone."""
     if trace.source != "counted" or not len(trace):
         raise TraceError("Comparing takes the trace of a real run, with its operations recorded.")
@@ -122,8 +155,8 @@ def compare(trace: Trace, machine: CostModel) -> Comparison:
             "This run's operations aren't those of the whole model, so no estimate lines up with it. "
             "Compare a run in which nothing was skipped."
         )
-    phases = (_phase(name, part(trace, name), part(estimate, name), machine) for name in ("prefill", "decode"))
-    return Comparison(trace, price(estimate, machine), machine, *phases)
+    prefill, decode = (_phase(name, part(trace, name), part(estimate, name), machine) for name in ("prefill", "decode"))
+    return Comparison(trace, price(estimate, machine), machine, prefill, decode, crowding)
 
 
 def part(trace: Trace, phase: str) -> Trace:
@@ -135,34 +168,35 @@ def part(trace: Trace, phase: str) -> Trace:
 
 def _phase(name: str, counted: Trace, estimate: Trace, machine: CostModel) -> Phase:
     if not counted.passes:
-        return Phase(name, counted.totals(), counted.totals(), Split(0.0, 0.0, 0.0), 0, 0, [], 0, None, 0.0)
+        return Phase(name, counted.totals(), counted.totals(), Split(0.0, 0.0, 0.0), 0.0, 0, 0, [], 0, None)
     charged = machine.seconds(estimate).charged()
     between = machine.between(estimate) if isinstance(machine, LocalMachine) else np.zeros(len(estimate))
     split, python = Split(*charged.sum(axis=1).tolist()), float(between.sum())
     charged[-1] -= between
     estimate.table["seconds"] = charged.sum(axis=0)
 
+    stalls, stalls_between = _stalls(counted, estimate)
     lines, kinds = [], _KIND_NUMBERS[counted.table["name"]]
     for kind in np.unique(kinds):
         rows = kinds == kind
         totals = (replace(each, table=each.table[rows]).totals() for each in (counted, estimate))
         label = KIND_OF[NAMES[counted.table["name"][rows.argmax()]]]
-        lines.append(Line(label, *totals, Split(*charged[:, rows].sum(axis=1).tolist())))
+        lines.append(Line(label, *totals, Split(*charged[:, rows].sum(axis=1).tolist()), float(stalls[rows].sum())))
     whole, nothing = counted.totals(), Totals(0, 0, 0, 0, 0, 0, 0.0)
     outside = nothing._replace(seconds=max(counted.seconds - whole.seconds, 0.0))
-    lines.append(Line(PYTHON, outside, nothing._replace(seconds=python), Split(0.0, 0.0, python)))
+    lines.append(Line(PYTHON, outside, nothing._replace(seconds=python), Split(0.0, 0.0, python), stalls_between))
 
     return Phase(
         name,
         whole._replace(seconds=counted.seconds),
         estimate.totals()._replace(seconds=split.total),
         split,
+        sum(line.stalled_seconds for line in lines),
         passes=len(counted.passes),
         tokens=_tokens(name, counted),
         kinds=sorted(lines, key=lambda line: -line.counted.seconds),
         differing=int(np.any([counted.table[key] != estimate.table[key] for key in COUNTS], axis=0).sum()),
         expert_use=_expert_use(counted),
-        stalled_seconds=_stalled_seconds(counted, estimate),
     )
 
 
@@ -185,18 +219,17 @@ def _expert_use(trace: Trace) -> ExpertUse | None:
     return ExpertUse(experts, chosen, *means, float(busiest / tokens.sum()))
 
 
-def _stalled_seconds(counted: Trace, estimate: Trace) -> float:
-    """Time lost in lumps: an operation, or the gap after one, far slower than is usual for its name in this run.
+def _stalls(counted: Trace, estimate: Trace) -> tuple[np.ndarray, float]:
+    """Seconds lost in lumps: by each operation that was far slower than its like in this run, and between operations.
 
-    A wrong estimate is wrong for all of them alike, so this is the system having run something else.
+    A wrong estimate is wrong for all operations of one name alike, so it doesn't show up here.
     """
-    table, lost = counted.table, 0.0
-    gaps = np.diff(table["start"]) - table["seconds"][:-1]
-    spent = table["seconds"] + np.append(gaps * (np.diff(table["pass_index"]) == 0), 0)
-    expected = np.maximum(estimate.table["seconds"], 1e-9)
+    table, expected = counted.table, np.maximum(estimate.table["seconds"], 1e-9)
+    inside = np.zeros(len(table))
     for name in np.unique(table["name"]):
         rows = table["name"] == name
-        usual = expected[rows] * np.median(spent[rows] / expected[rows])
-        excess = spent[rows] - usual
-        lost += excess[excess > np.maximum(usual / 2, 1e-3)].sum()
-    return float(lost)
+        usual = expected[rows] * np.median(table["seconds"][rows] / expected[rows])
+        excess = table["seconds"][rows] - usual
+        inside[rows] = excess * (excess > np.maximum(usual / 2, _STALL))
+    gaps = (np.diff(table["start"]) - table["seconds"][:-1])[np.diff(table["pass_index"]) == 0]
+    return inside, float(gaps[gaps > _STALL].sum())

@@ -25,7 +25,7 @@ from .shape import ModelShape
 PRODUCTS = ("projection", "expert_projection")
 # Assumed: Python's own code and data stay in the nearest caches beside the first of these working sets, and are pushed
 # out by the second.
-_PYTHON_PUSHED_OUT = (2**18, 2**22)
+_PYTHON_PUSHED_OUT = (2**20, 2**23)
 
 
 class Benchmark(NamedTuple):
@@ -154,6 +154,11 @@ class LocalMachine:
         """Of the format that most of the weights have, on the largest batch."""
         largest = max(next(points for each, points in self.timings.items() if each.kind in PRODUCTS))
         return largest.batch * largest.size / largest.cached
+
+    def to_json(self) -> dict[str, Any]:
+        keys = ("processor", "kernels", "threads", "bandwidth", "compute", "busy")
+        timings = {str(each): [point._asdict() for point in points] for each, points in self.timings.items()}
+        return {key: getattr(self, key) for key in keys} | {"memory": self.memory._asdict(), "timings": timings}
 
     def miss_share(self, working_set: float | np.ndarray) -> np.ndarray:
         """From 0, when so many bytes stay in the processor's cache, to 1, when they all come from memory."""

@@ -1,0 +1,95 @@
+"""`cutaway compare`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import options
+
+PANEL = "Cost"
+_SWEEP = "Sweeps"
+
+
+class Variable(StrEnum):
+    context = "context"
+    chunk = "chunk"
+    threads = "threads"
+    quant = "quant"
+
+
+def command(
+    context: typer.Context,
+    prompt: options.Prompt = None,
+    model: options.Model = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option("--prompt-tokens", "-p", min=1, help="Use this many random tokens as the prompt.")
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option("--tokens", "-n", min=1, help="The most tokens to generate.", show_default="128; 16 in a sweep"),
+    ] = None,
+    raw: options.Raw = False,
+    every_kind: Annotated[bool, typer.Option("--all", help="Show every kind of operation, with its counts.")] = False,
+    recalibrate: Annotated[bool, typer.Option("--recalibrate", help="Measure the machine afresh first.")] = False,
+    sweep: Annotated[
+        Variable | None, typer.Option(help="Measure a curve over one setting.", rich_help_panel=_SWEEP)
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Also draw the curve to this .png, .svg or .pdf.", rich_help_panel=_SWEEP)
+    ] = None,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = 4,
+    kernels: options.Kernels = "fast",
+    threads: options.Threads = None,
+    chunk: options.Chunk = 512,
+    cache: options.CacheFormat = None,
+    save_trace: options.SaveTrace = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, then show what it cost beside the estimate, and what limited it."""
+    if prompt is not None and prompt_tokens is not None:
+        raise typer.BadParameter("Give a prompt or -p, not both.")
+    if plot and not sweep:
+        raise typer.BadParameter("--plot draws a sweep. Add --sweep, or see `cutaway plot` for a run's figures.")
+    sampling = ("temperature", "top_k", "top_p", "seed")
+
+    from ...engine import Sampling
+    from ..comparing import check_figure_path, compare_answer, show_sweep
+    from ..loading import load_model
+
+    if sweep:
+        unused = ("prompt", "raw", "draft", "draft_tokens", "every_kind", "machine", "save_machine", "save_trace")
+        _refuse(context, f"--sweep {sweep.value}", *unused, *sampling, *("chunk", "tokens") * (sweep == "chunk"))
+        check_figure_path(plot)
+        loaded = load_model(model, kernels, threads)
+        show_sweep(loaded, sweep.value, prompt_tokens, tokens, chunk, cache, recalibrate, plot, as_json)
+        return
+
+    chosen = Sampling(temperature, top_k, top_p)
+    trace = compare_answer(
+        load_model(model, kernels, threads),
+        prompt,
+        prompt_tokens,
+        tokens or 128,
+        {"sampling": chosen, "raw": raw, "seed": seed, "chunk": chunk, "cache_format": cache},
+        {"draft": draft, "draft_tokens": draft_tokens},
+        recalibrate=recalibrate,
+        every_kind=every_kind,
+        as_json=as_json,
+    )
+    if save_trace:
+        trace.save(save_trace)
+
+
+def _refuse(context: typer.Context, mode: str, *names: str) -> None:
+    """An option that would be ignored is a mistake."""
+    for parameter in context.command.params:
+        if parameter.name in names and context.params[parameter.name] != parameter.default:
+            given = parameter.opts[0] if parameter.opts[0].startswith("-") else "A prompt"
+            raise typer.BadParameter(f"{given} doesn't go with {mode}. Leave one of them out.")

@@ -1,0 +1,102 @@
+"""What `cutaway compare` does with our own engine: calibrate, run, and show."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from ..engine import Generation, Model
+from ..engine.sweeps import sweep
+from ..engine.timing import Watch, random_ids
+from ..trace import Trace
+from ..trace.comparison import Comparison, compare
+from ..trace.comparison_speculation import speculation
+from ..trace.files import replacing
+from ..viz.comparison import comparison_view
+from ..viz.comparison_notes import findings, speculation_note, sweep_notes
+from ..viz.comparison_sweep import sweep_figure, sweep_view
+from .answering import answer_data, stream_answer
+from .loading import choose_prompt
+from .this_machine import calibrated
+
+_log = logging.getLogger("cutaway")
+_WIDEST = 80  # sentences any longer are hard to read
+
+
+def _show(view: Any) -> None:
+    console = Console()
+    console.print(view, width=min(console.width, _WIDEST))
+
+
+def compare_answer(
+    model: Model,
+    prompt: str | None,
+    prompt_tokens: int | None,
+    tokens: int,
+    settings: dict[str, Any],
+    drafting: dict[str, Any],
+    *,
+    recalibrate: bool,
+    every_kind: bool,
+    as_json: bool,
+) -> Trace:
+    """`settings` and `drafting` are options of Model.stream. Random tokens get a full, unshown answer."""
+    if prompt_tokens is not None and prompt_tokens > model.context:
+        raise typer.BadParameter(f"-p is {prompt_tokens:,}, but {model.name}'s context holds {model.context:,} tokens.")
+    asked = random_ids(model, prompt_tokens) if prompt_tokens else choose_prompt(prompt, model)
+    answer = model.stream(asked, tokens, ignore_end=bool(prompt_tokens), **settings, **drafting)
+    machine = calibrated(answer.trace, afresh=recalibrate)  # nothing has run yet: the trace only names the models
+
+    def watched(answer: Generation, shown: bool) -> Comparison:
+        with Watch(model.threads) as watch:
+            stream_answer(answer) if shown else answer.finish()
+        return compare(answer.trace, machine, watch.crowding)
+
+    shown = not (as_json or prompt_tokens)
+    comparison, found = watched(answer, shown), None
+    if answer.drafter:
+        _log.info("Running it again without the draft, to compare.")
+        plain = watched(model.stream(answer.prompt_ids, len(answer.ids), ignore_end=True, **settings), shown=False)
+        found = speculation(comparison, plain)
+        if plain.crowding and plain.crowding.busy and not comparison.busy:
+            comparison = compare(comparison.trace, machine, plain.crowding)
+
+    if as_json:
+        data = answer_data(answer) | comparison.to_json() | {"findings": findings(comparison)}
+        if answer.drafter:
+            data["speculation"] = found and found.to_json() | {"why": speculation_note(found, comparison)}
+        print(json.dumps(data))
+    else:
+        print(end="\n" * shown)
+        _show(comparison_view(comparison, found, every_kind))
+    return comparison.trace
+
+
+def check_figure_path(path: Path | None) -> None:
+    if path and (path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir()):
+        raise typer.BadParameter("--plot takes the name of a .png, .svg or .pdf file.")
+
+
+def show_sweep(
+    model: Model,
+    variable: str,
+    prompt_tokens: int | None,
+    tokens: int | None,
+    chunk: int,
+    cache_format: str | None,
+    recalibrate: bool,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    found = sweep(model, variable, prompt_tokens, tokens, chunk=chunk, cache_format=cache_format, afresh=recalibrate)
+    if as_json:
+        print(json.dumps(found.to_json() | {"findings": sweep_notes(found)}))
+    else:
+        _show(sweep_view(found))
+    if plot:
+        with replacing(plot) as file:
+            sweep_figure(found).savefig(file, format=plot.suffix[1:].lower())
+        _log.info("Drew %s", plot)
