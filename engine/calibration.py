@@ -115,9 +115,10 @@ def read_stored(path: Path, fingerprint: str) -> dict[str, Any] | None:
         stored = json.loads(path.read_bytes())
         memories = [Memory(**each) for each in stored["memory"].values()]
         lists = [Point(*point) for points in stored["timings"].values() for point in points or [()]]
-        lists += [numbers for each in memories for numbers in (each.working_sets, each.rates, each[2:])]
+        lists += [numbers for each in memories for numbers in (*each[:2], [each.plain_rate], *each[3:])]
         sound = all(numbers and all(0 < number < math.inf for number in numbers) for numbers in lists)
-        sound &= all(len(each.working_sets) == len(each.rates) for each in memories) and stored["busy"] in (True, False)
+        sound &= all([len(each.rates), *map(len, each[3:])] == [len(each.working_sets), 2, 2] for each in memories)
+        sound &= isinstance(stored["busy"], bool)
         if sound and (stored["version"], stored["fingerprint"]) == (VERSION, fingerprint):
             return stored
     return None

@@ -17,15 +17,17 @@ from types import ModuleType
 import numpy as np
 
 from ..trace import Pass
-from ..trace.local import Benchmark, Memory, Point, coordinates
+from ..trace.local import PRODUCTS, Benchmark, Memory, Point, coordinates
 from . import counting
 from .calibration_probes import MATRICES, Operands, Probe, Workshop, matrix_shape
 from .kernels.operands import Matrix
 from .recorder import Recorder
 from .seam import Seam
+from .transformer import Block
 
 MEGABYTE = 2**20
 _SLOW = 1e9  # bytes of weights a second. A kernel below this waits for its own arithmetic, wherever the weights are.
+_IN_PAIRS = ("rope", "unit_norm")  # for the queries, and straight afterwards for the keys
 
 
 def _medians(one_round: Callable[[], Sequence[float]], seconds: float, most: int = 15) -> list[float]:
@@ -83,9 +85,11 @@ class Bench:
             return size / _typical(times[warming * len(matrices) :])
 
         rates = _medians(lambda: [rate(self.ballast[:count]) for count in counts], 0.05 if self.slow else 0.4)
-        small = self._python(256, 256, 1, 4, group, head_size, cache_format)
-        large = self._python(512, 2048, *((1, 1) if self.slow else (8, 3)), group, head_size, cache_format)
-        return Memory([count * size for count in counts], rates, self._plain_rate(), small, large)
+        small = [self.workshop.layer(self.format, 256, 256, group, head_size)] * 4
+        large = [self.workshop.layer(self.format, 512, 2048, group, head_size) for _ in range(1 if self.slow else 6)]
+        prefill = self._python(small, 32, cache_format), self._python(large, 128, cache_format)
+        decode = self._python(small, 1, cache_format), self._python(large * (1 if self.slow else 4), 1, cache_format)
+        return Memory([count * size for count in counts], rates, self._plain_rate(), prefill, decode)
 
     def _plain_rate(self) -> float:
         """What memory delivers to a loop that only reads. It shows when a kernel is not what memory is waiting for."""
@@ -94,40 +98,41 @@ class Bench:
             (seconds,) = _medians(lambda: [_timed(lambda: list(pool.map(np.max, parts)), ())], 0.05)
         return sum(part.nbytes for part in parts) / seconds
 
-    def _python(self, width: int, hidden: int, layers: int, laps: int, group: int, D: int, cache_format: str) -> float:
+    def _python(self, blocks: list[Block], tokens: int, cache_format: str) -> float:
         """The seconds between operations in some made-up layers: their own code, counting and recording."""
-        blocks = [self.workshop.layer(self.format, width, hidden, group, D) for _ in range(layers)] * laps
+        run, x = Seam(self.kernels, self.threads, Recorder()), self.workshop.floats(tokens, len(blocks[0].attn_norm))
         states = [block.mixer.new_state(cache_format) for block in blocks]
-        run, x = Seam(self.kernels, self.threads, Recorder()), self.workshop.floats(1, width)
 
         def one_pass() -> list[float]:
             index = len(run.recorder.passes)
-            with run.one_pass(Pass(index, "decode", index, 1, 0), size=1):
+            # As in a session, a pass of one token is like the last, and so is not counted in full again.
+            with run.one_pass(Pass(index, "decode", index * tokens, tokens, 0), size=1 if tokens == 1 else None):
                 for block, state in zip(blocks, states, strict=True):
                     block(run, x, state)
-            trace = run.recorder.trace(index)
-            return [(trace.seconds - trace.totals().seconds) / len(trace)]
+            table, whole = run.recorder.trace(index).table, run.recorder.passes[index]
+            ends, starts = table["start"] + table["seconds"], table["start"]
+            return (np.append(starts, whole.start + whole.seconds) - np.append(whole.start, ends)).tolist()
 
-        return _medians(one_pass, 0.1, most=25)[0]
+        gaps = _medians(one_pass, 0.05)  # one before each operation, and one at the end
+        return sum(gaps) / (len(gaps) - 1)
 
     def time(self, benchmarks: Sequence[Benchmark], seconds: float) -> dict[Benchmark, list[Point]]:
         """Time some benchmarks by turns, as a pass would run them."""
-        probes = []
-        for benchmark in benchmarks:
-            has_matrices = benchmark.kind.endswith("projection")
-            self.workshop.sparing = self._is_slow(benchmark.format) if has_matrices else self.slow
-            probes += self.workshop.probes(benchmark)
-        turns = [
-            (probe.tokens, copy, sum(other.benchmark == probe.benchmark for other in probes[:index]), index)
-            for index, probe in enumerate(probes)
-            for copy in range(len(probe.copies))
-        ]
+        probes: list[Probe] = []
+        turns = []  # in an order that mixes the kinds and sizes, as layers do
+        for place, benchmark in enumerate(benchmarks):
+            self.workshop.sparing = self._is_slow(benchmark.format) if benchmark.kind in PRODUCTS else self.slow
+            for size, probe in enumerate(self.workshop.probes(benchmark)):
+                turns += [(probe.tokens, copy, size, place, len(probes)) for copy in range(len(probe.copies))]
+                probes.append(probe)
+        turns.sort()
 
         def one_round() -> list[float]:
             cached, streamed = [self._cached(probe) for probe in probes], [[] for _ in probes]
             self._stream(len(self.ballast))
-            for _, copy, _, index in sorted(turns):
-                streamed[index].append(self._streamed(probes[index], copy))
+            for _, copy, _, place, index in turns:
+                # In a pass, about half of the operations come straight after a product.
+                streamed[index].append(self._streamed(probes[index], copy, after_product=(copy + place) % 2 == 0))
             # The first copy also fetches the kernel's code from memory, which in a pass only the first layer does.
             return cached + [_typical(each[len(each) > 2 :]) for each in streamed]
 
@@ -155,12 +160,11 @@ class Bench:
         calls = 1 if probe.tokens >= 128 else 2 if self.workshop.sparing or probe.tokens > 8 else 4
         return [_timed(kernel, self._as_just_written(probe, 0)) for _ in range(calls)][-1]
 
-    def _streamed(self, probe: Probe, copy: int) -> float:
-        # In a pass, about half of the operations come straight after a product, and half after something small.
-        self._stream(1 - copy % 2)
-        operands = self._as_just_written(probe, copy)
-        self._stream(copy % 2)
-        return _timed(getattr(self.kernels, probe.benchmark.kind), operands)
+    def _streamed(self, probe: Probe, copy: int, after_product: bool) -> float:
+        kernel, operands = getattr(self.kernels, probe.benchmark.kind), self._as_just_written(probe, copy)
+        self._stream(after_product)
+        seconds = _timed(kernel, operands)
+        return (seconds + _timed(kernel, operands)) / 2 if probe.benchmark.kind in _IN_PAIRS else seconds
 
 
 def _timed(kernel: Callable[..., object], operands: Operands) -> float:

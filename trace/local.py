@@ -54,8 +54,9 @@ class Memory(NamedTuple):
     working_sets: Sequence[float]  # bytes that are read over and over, from one matrix to more than any cache holds
     rates: Sequence[float]  # bytes a second that the kernel multiplies one token by, for each of those
     plain_rate: float  # bytes a second that are read from memory with no arithmetic to speak of
-    python_cached: float  # seconds between one operation and the next
-    python_streamed: float
+    # Seconds between one operation and the next, cached and streamed. Prefill's larger arrays leave Python colder.
+    python_prefill: Sequence[float]
+    python_decode: Sequence[float]
 
 
 def benchmark_for(kind: str, format: str, shape: ModelShape | None) -> Benchmark:
@@ -170,8 +171,9 @@ class LocalMachine:
 
     def between(self, trace: Trace) -> np.ndarray:
         """For each row, the part of its overhead that falls outside the kernel: the layer's code, and recording."""
-        chill = _chill(working_sets(trace))[_places(trace)]
-        return _blend(self.memory.python_cached, self.memory.python_streamed, chill)
+        chill, in_prefill = _chill(working_sets(trace)), [each.phase == "prefill" for each in trace.passes]
+        prefill, decode = (np.interp(chill, [0, 1], each) for each in self.memory[-2:])
+        return np.where(in_prefill, prefill, decode)[_places(trace)]
 
     def seconds(self, trace: Trace) -> Seconds:
         table, working_set = trace.table, working_sets(trace)[_places(trace)]

@@ -178,7 +178,7 @@ def calibration_view(machine: LocalMachine) -> RenderableType:
     summary.add_row("Memory", quantity(machine.bandwidth, "B/s"), "for weights that no cache holds")
     summary.add_row("Compute", quantity(machine.compute, "FLOP/s"), "for a matrix times many tokens")
     summary.add_row("Balance", f"{number(ridge)} FLOPs", "for each byte; with fewer, memory is the limit")
-    summary.add_row("Python", duration(memory.python_streamed), "between operations: the layer's code, and recording")
+    summary.add_row("Python", duration(memory.python_decode[1]), "between operations: the layer's code, and recording")
     summary.add_row("", duration(calls[0]), "to call a kernel that has next to nothing to do")
 
     ladder = table("weights", "GB/s", "", left=(2,), gap=2)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .. import options
+from .. import options, servers
 
 PANEL = "Cost"
 _SWEEP = "Sweeps"
@@ -49,6 +49,11 @@ def command(
     threads: options.Threads = None,
     chunk: options.Chunk = 512,
     cache: options.CacheFormat = None,
+    ollama: servers.Ollama = None,
+    llama_server: servers.LlamaServer = None,
+    machine: servers.Machine = None,
+    save_machine: servers.SaveMachine = None,
+    timeout: servers.Timeout = None,
     save_trace: options.SaveTrace = None,
     as_json: options.Json = False,
 ) -> None:
@@ -58,6 +63,28 @@ def command(
     if plot and not sweep:
         raise typer.BadParameter("--plot draws a sweep. Add --sweep, or see `cutaway plot` for a run's figures.")
     sampling = ("temperature", "top_k", "top_p", "seed")
+
+    if ollama is not None or llama_server is not None:
+        engine_only = ("sweep", "draft", "draft_tokens", "kernels", "chunk", "cache", "every_kind", "recalibrate")
+        _refuse(context, "a server", *engine_only, *sampling)
+        servers.compare(
+            ollama=ollama,
+            llama_server=llama_server,
+            prompt=prompt,
+            prompt_tokens=prompt_tokens,
+            tokens=tokens or 128,
+            raw=raw,
+            model=model,
+            threads=threads,
+            machine=machine,
+            save_machine=save_machine,
+            save_trace=save_trace,
+            timeout=timeout,
+            as_json=as_json,
+        )
+        return
+
+    _refuse(context, "our own engine", "timeout")
 
     from ...engine import Sampling
     from ..comparing import check_figure_path, compare_answer, show_sweep
@@ -71,6 +98,13 @@ def command(
         show_sweep(loaded, sweep.value, prompt_tokens, tokens, chunk, cache, recalibrate, plot, as_json)
         return
 
+    if machine is not None and save_machine is None:
+        raise typer.BadParameter(
+            "Our own engine is priced on this machine. `cutaway estimate --machine` prices another."
+        )
+    if save_machine is not None:
+        _refuse(context, "--save-machine", "draft")
+    servers.check_name(save_machine)
     chosen = Sampling(temperature, top_k, top_p)
     trace = compare_answer(
         load_model(model, kernels, threads),
@@ -85,6 +119,7 @@ def command(
     )
     if save_trace:
         trace.save(save_trace)
+    servers.save_engine_profile(save_machine, trace, like=machine)
 
 
 def _refuse(context: typer.Context, mode: str, *names: str) -> None:
