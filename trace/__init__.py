@@ -1,5 +1,7 @@
 """The record of a request, the formulas that estimate one, and what either costs on a machine."""
 
+from .captured import Capture, Lens
+from .comparison import Comparison, compare
 from .errors import TraceError
 from .estimator import estimate_like, estimate_trace
 from .forecast import Estimate, estimate
@@ -13,8 +15,11 @@ from .shape import ModelShape
 from .survey import fits
 
 __all__ = [
+    "Capture",
+    "Comparison",
     "CostModel",
     "Estimate",
+    "Lens",
     "Machine",
     "ModelShape",
     "Operation",
@@ -27,6 +32,7 @@ __all__ = [
     "Totals",
     "Trace",
     "TraceError",
+    "compare",
     "estimate",
     "estimate_like",
     "estimate_trace",

@@ -49,31 +49,42 @@ def _fonts() -> list[str]:
 
 
 @cache
-def _glyphs(font: str) -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont(font_manager.FontProperties([font]))).get_charmap())
+def _width(character: str) -> float | None:
+    """In widths of a digit, or None if no font has it."""
+    for name in _fonts():
+        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name])))
+        if font.get_char_index(ord(character)):
+            font.set_size(10, 72)
+            return font.load_char(ord(character)).linearHoriAdvance / font.load_char(ord("0")).linearHoriAdvance
+    return None
+
+
+def _length(text: str) -> float:
+    return sum(_width(character) or 0 for character in text)
 
 
 def _drawable(character: str) -> str:
     """The character, or its code point if it is invisible or no font has it."""
     visible = character == " " or unicodedata.category(character)[0] not in "CZM"
-    if visible and any(ord(character) in _glyphs(font) for font in _fonts()):
-        return character
-    return character.encode("unicode_escape").decode()
+    return character if visible and _width(character) else character.encode("unicode_escape").decode()
 
 
 def plain(text: str, longest: int = 80) -> str:
-    """Anyone's text as one line that draws as it is: between two $ signs, matplotlib would see mathematics."""
-    shown, width = "", 0
-    for place, part in enumerate(parts := [_drawable(character) for character in printable(text)]):
-        width += 2 if unicodedata.east_asian_width(part[0]) in "WF" else len(part)
-        if shown and width > longest - (place < len(parts) - 1):
-            shown += "…"
-            break
-        shown += part
-    return shown.replace("$", r"\$")
+    """Anyone's text as one line, at most `longest` digits wide, with no $ for matplotlib to take as mathematics."""
+    parts = [_drawable(character) for character in printable(text)]
+    ends = np.cumsum([_length(part) for part in parts])
+    if parts and ends[-1] > longest:
+        parts = [*parts[: np.searchsorted(ends, longest - _length("…"))], "…"]
+    return "".join(parts).replace("$", r"\$")
 
 
-def label(piece: str, longest: int = 13) -> str:
+def _wrapped(text: str, inches: float, points: float) -> str:
+    room = 72 * (inches - 0.2) / (0.64 * points)  # a digit is 0.64 of the font's size wide
+    attempts = (textwrap.wrap(text, characters) for characters in range(int(1.3 * room), 1, -2))
+    return "\n".join(next(lines for lines in attempts if max(map(_length, lines)) <= room))
+
+
+def label(piece: str, longest: int = 12) -> str:
     return plain(token_label(piece), longest)
 
 
@@ -92,7 +103,8 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
             "axes.spines.top": False,
             "axes.spines.right": False,
             "axes.axisbelow": True,
-            "grid.color": FAINT,
+            "figure.constrained_layout.h_pad": 0.07,
+            "figure.constrained_layout.w_pad": 0.07,
             "legend.frameon": False,
             "image.aspect": "auto",
             "image.interpolation": "nearest",
@@ -105,8 +117,8 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 
 def page(width: float, height: float, title: str, note: str) -> Figure:
     """A figure with room of `width` by `height` inches, a title above, and below it where the numbers come from."""
-    title, note = textwrap.fill(title, int(9 * width)), textwrap.fill(note, int(15 * width))
-    margins = 0.2 + 0.22 * len(title.splitlines()) + 0.14 * len(note.splitlines())
+    title, note = _wrapped(title, width, 1.17 * 11), _wrapped(note, width, 1.03 * 8)  # bold is wider
+    margins = 0.35 + 0.22 * len(title.splitlines()) + 0.14 * len(note.splitlines())
     figure = NotebookFigure((width, height + margins), dpi=120, layout="constrained")
     figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
     figure.supxlabel(note, x=0.01, ha="left", fontsize=8, color=palette.colour("muted"))
@@ -145,7 +157,7 @@ def whole_numbers(axis: Axis, numbers: Sequence[int], most: int = 16) -> None:
 def token_axis(axis: Axis, tokens: Sequence[str], first: int = 0, size: float = 7) -> None:
     """Label the cells at `first` and after with their tokens, or with positions if there are too many to read."""
     if not 0 < len(tokens) <= MOST_TOKEN_LABELS:
-        axis.set_major_locator(MaxNLocator(5, integer=True))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         return
     upright = {"rotation": 90} if axis.axis_name == "x" else {}  # pyright: ignore[reportAttributeAccessIssue]
     axis.set_ticks(range(first, first + len(tokens)), [label(token) for token in tokens], fontsize=size, **upright)

@@ -43,6 +43,10 @@ def _phases(trace: Trace) -> dict[str, Trace]:
     return {phase: each for phase in ("prefill", "decode") if len(each := part(trace, phase))}
 
 
+def _time_unit(longest: float) -> tuple[str, float]:
+    return ("s", 1) if longest > 2 else ("ms", 1e3) if longest > 2e-3 else ("µs", 1e6)
+
+
 def _place(totals: Totals) -> tuple[float, float]:
     return totals.flops / (totals.bytes_read + totals.written_bytes), totals.flops / totals.seconds
 
@@ -60,8 +64,9 @@ def plot_roofline(trace: Trace, machine: CostModel | None = None) -> Figure:
         name, bandwidth, compute = (trace.notes[key] for key in ("priced_on", "bandwidth", "compute"))
     else:
         raise TraceError("A roofline needs a machine, such as engine.calibrated(model) or trace.find_machine(id).")
+    where = "that machine's" if trace.notes.get("priced_on") == name else f"estimated for {plain(name)}"
     note = (
-        f"{_provenance(trace)} The roof is estimated for {plain(name)}. Each mark is one operation over all layers, "
+        f"{_provenance(trace)} The roof is {where}. Each mark is one operation over all layers, "
         "and its area is its share of the phase's time. Data that stays in the processor's cache can pass the slope."
     )
     figure = page(8.5, 4.6, f"Prefill and decode under the roofline: {model_name(trace)}", note)
@@ -126,13 +131,16 @@ def plot_times(trace: Trace, machine: CostModel | None = None) -> Figure:
     figure = page(9.5, height, f"Time by kind of operation: {model_name(trace)}", _provenance(trace) + note)
     for axes, (heading, kinds) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         sources = list(next(iter(kinds.values())))
+        unit, scale = _time_unit(max(max(each.values()) for each in kinds.values()))
         for place, source in enumerate(sources):
             seconds, thickness = np.array([each[source] for each in kinds.values()]), 0.84 / len(sources)
             middles = np.arange(len(kinds)) - 0.42 + (place + 0.5) * thickness
-            bars = axes.barh(middles, 1e3 * seconds, thickness, color=palette.colour(source), label=source)
+            bars = axes.barh(middles, scale * seconds, thickness, color=palette.colour(source), label=source)
             axes.bar_label(bars, list(map(duration, seconds)), padding=2, fontsize=7)
         axes.set_yticks(range(len(kinds)), list(kinds))
-        axes.set(title=heading, xlabel="Time over the whole phase (ms)", ylim=(len(kinds) - 0.5, -0.5), xmargin=0.2)
+        axes.set(
+            title=heading, xlabel=f"Time over the whole phase ({unit})", ylim=(len(kinds) - 0.5, -0.5), xmargin=0.2
+        )
         axes.locator_params(axis="x", nbins=5)
         axes.legend(loc="lower right")
     return figure
@@ -140,12 +148,12 @@ def plot_times(trace: Trace, machine: CostModel | None = None) -> Figure:
 
 @styled
 def plot_timeline(trace: Trace, pass_index: int | None = None, layer: int | None = None) -> Figure:
-    """One pass from end to end, and one of its layers enlarged. By default, the decode pass of median length."""
+    """One pass from end to end, and one of its layers enlarged. By default, the quickest decode pass."""
     trace = _timed(trace, None)
     passes = {each.index: each for each in trace.passes}
     if pass_index is None:
         later = [each for each in trace.passes if each.phase in ("decode", "verify")] or trace.passes
-        pass_index = sorted(later, key=lambda each: each.seconds)[len(later) // 2].index
+        pass_index = min(later, key=lambda each: each.seconds).index  # the one that other programs disturbed least
     shown = passes[choose("pass", pass_index, list(passes))]
     operations = list(replace(trace, table=trace.table[trace.table["pass_index"] == shown.index]))
     layers = sorted({each.layer for each in operations} - {NO_LAYER}) or [NO_LAYER]
@@ -171,7 +179,7 @@ def plot_timeline(trace: Trace, pass_index: int | None = None, layer: int | None
     whole.set(title=f"Pass {shown.index}, of {shown.tokens:,} token{'s' * (shown.tokens > 1)}", xmargin=0.005)
     whole.set(xlabel="Time since the pass began (ms)", ylim=(len(lanes) - 0.5, -0.5))
 
-    unit, scale = ("ms", 1e3) if end - begin > 2e-3 else ("µs", 1e6)
+    unit, scale = _time_unit(end - begin)
     bars = enlarged.barh(
         range(len(inside)),
         [scale * each.seconds for each in inside],

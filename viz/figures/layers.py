@@ -145,7 +145,7 @@ def plot_deltanet(capture: Capture, layer: int | None = None, heads: Sequence[in
     gates = {"ssm_decay": "Decay: how much of the memory survives each token"}
     gates["ssm_strength"] = "Strength: how hard each token writes"
     width = max(8.5, 1.8 + 0.14 * len(tokens)) if len(tokens) <= MOST_TOKEN_LABELS else 9
-    heights = [2.3 * down, 1.6 + 2 * float(np.clip(0.09 * len(states), 0.7, 2))]
+    heights = [2.3 * down, 2 + 2 * float(np.clip(0.09 * len(states), 0.7, 2))]
     note = (
         f"Measured in this run. Each memory is shown after {rows[-1] + 1:,} tokens, and its size never changes.{remark}"
     )

@@ -22,6 +22,10 @@ def _own_passes(trace: Trace) -> list[Pass]:
     return passes
 
 
+def _pass_colour(phase: str) -> str:
+    return palette.colour("grey") if phase == "decode" else palette.phase_colour(phase)  # orange is the cache's here
+
+
 def _cell_bytes(trace: Trace) -> int:
     return position_bytes(shape_of(trace), trace.notes.get("cache_format", "F16"))
 
@@ -53,7 +57,7 @@ def plot_memory(trace: Trace) -> Figure:
         axes.stackplot(tokens, *(s for s, _ in parts.values()), colors=[c for _, c in parts.values()], labels=names)
         axes.set(xlabel="Length of the text (tokens)", ylabel="Memory (bytes)", xlim=(0, 1.02 * length))
         axes.set_ylim(0, 1.45 * sum(sizes[-1] for sizes, _ in parts.values()))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         in_units(axes.xaxis)
         in_units(axes.yaxis, "B")
     if trace.source == "counted":
@@ -100,7 +104,7 @@ def plot_grid(trace: Trace) -> Figure:
     if fine:
         axes.vlines(np.arange(first, end) + 0.5, -0.5, shape.layers - 0.5, "white", linewidth=0.8 if labelled else 0.3)
     spans = [(each.position - 0.5, min(each.tokens, end - each.position)) for each in passes]
-    faces = [palette.phase_colour(each.phase) for each in passes]
+    faces = [_pass_colour(each.phase) for each in passes]
     strip.broken_barh(spans, (0, 1), facecolors=faces, edgecolor="white", linewidth=0.8 * fine)
     strip.set_axis_off()
     axes.set(xlabel="Token" if labelled else "Position (tokens)", ylabel="Layer", xlim=(first - 0.5, end - 0.5))
@@ -111,7 +115,7 @@ def plot_grid(trace: Trace) -> Figure:
 
     phases = [each.phase for each in passes]
     keys = [
-        Patch(color=palette.phase_colour(phase), label=f"{phase}: {count:,} pass{'es' * (count > 1)}")
+        Patch(color=_pass_colour(phase), label=f"{phase}: {count:,} pass{'es' * (count > 1)}")
         for phase in dict.fromkeys(phases)
         if (count := phases.count(phase))
     ]
