@@ -1,13 +1,15 @@
 """Prints an answer as it is generated, and then how it went."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from ..engine import Generation
+from ..engine import Experiment, Generation, Model, Token
+from ..engine.differences import experiment_effect
 from ..viz.text import duration, printable
 
 
-def stream_answer(answer: Generation) -> None:
+def stream_answer(answer: Iterable[Token]) -> None:
     for token in answer:
         print(printable(token.text), end="", flush=True)
     print(flush=True)
@@ -36,3 +38,19 @@ def report_speed(answer: Generation) -> None:
         parts.append("accepted {accepted} of {drafted} drafted".format(**answer_data(answer)))
     ending = {"length": " Stopped at the limit: -n allows more.", "context": " Stopped: the context is full."}
     print(f"Measured: {', '.join(parts)}.{ending.get(answer.stop_reason or '', '')}", file=sys.stderr)
+
+
+def effect_of(model: Model, ids: list[int], tokens: int, experiment: Experiment, **options: Any) -> dict[str, Any]:
+    """Run a prompt with an experiment and without, for the same number of tokens."""
+    changed = model.stream(ids, tokens, ignore_end=True, **options, **experiment.on(model))
+    first = next(iter(changed))
+    plain = model.stream(ids, tokens, ignore_end=True, **options)
+    return {"changes": experiment.changes} | experiment_effect(changed.finish(), first.logits, plain)
+
+
+def print_effect(effect: dict[str, Any], stderr: bool = False) -> None:
+    from rich.console import Console
+
+    from ..viz.predictions import effect_view
+
+    Console(highlight=False, stderr=stderr).print("", effect_view(effect))

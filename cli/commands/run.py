@@ -1,8 +1,10 @@
 """`cutaway run`."""
 
 import json
+import random
+from itertools import chain
 
-from .. import options
+from .. import experimenting, options
 
 PANEL = "Run"
 
@@ -20,6 +22,13 @@ def command(
     seed: options.Seed = None,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = 4,
+    no_cache: experimenting.NoCache = False,
+    no_rope: experimenting.NoRope = False,
+    mask: experimenting.Mask = None,
+    zero_head: experimenting.ZeroHead = None,
+    skip_layer: experimenting.SkipLayer = None,
+    force_expert: experimenting.ForceExpert = None,
+    replace: experimenting.Replace = None,
     kernels: options.Kernels = "fast",
     threads: options.Threads = None,
     chunk: options.Chunk = 512,
@@ -29,26 +38,33 @@ def command(
 ) -> None:
     """Answer a prompt."""
     from ...engine import Sampling
-    from ..answering import answer_data, report_speed, stream_answer
+    from ...engine.differences import experiment_effect
+    from ..answering import answer_data, print_effect, report_speed, stream_answer
     from ..loading import choose_prompt, load_model
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     loaded = load_model(model, kernels, threads)
-    answer = loaded.stream(
-        choose_prompt(prompt, loaded),
-        tokens,
-        sampling,
-        raw=raw,
-        seed=seed,
-        draft=draft,
-        draft_tokens=draft_tokens,
-        chunk=chunk,
-        cache_format=cache,
+    ids = loaded.prompt_ids(choose_prompt(prompt, loaded), raw)
+    experiment = experimenting.experiment_from(
+        len(ids), loaded.layers, no_cache, no_rope, mask, zero_head, skip_layer, force_expert, replace
     )
+    seed = random.getrandbits(32) if seed is None else seed  # an experiment and the plain run draw alike
+    settings = {"seed": seed, "draft": draft, "draft_tokens": draft_tokens, "chunk": chunk, "cache_format": cache}
+    answer = loaded.stream(ids, tokens, sampling, **settings, **experiment.on(loaded))
+    first = next(iter(answer))
     if as_json:
-        print(json.dumps(answer_data(answer.finish())))
+        answer.finish()
     else:
-        stream_answer(answer)
+        stream_answer(chain([first], answer))
         report_speed(answer)
     if save_trace:
         answer.trace.save(save_trace)
+
+    effect = None
+    if experiment:
+        plain = loaded.stream(ids, len(answer.ids), sampling, ignore_end=True, **settings)
+        effect = {"changes": experiment.changes} | experiment_effect(answer, first.logits, plain)
+    if as_json:
+        print(json.dumps(answer_data(answer) | ({"experiment": effect} if effect else {})))
+    elif effect:
+        print_effect(effect, stderr=True)

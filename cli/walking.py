@@ -1,0 +1,51 @@
+"""Gives the stepper a run to walk through. It is timed once, and run again for each layer that is looked at."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+from ..engine import Experiment, Hook, Model, Site, capture
+from ..engine.capture import Watcher, capturable, lens_of
+from ..trace import estimate_like
+from ..viz.stepper.walk import Estimated, Page, Walk
+from .this_machine import calibrated
+
+_LENS_TOKENS = 10
+_WARM_UP_BELOW = 0.5  # seconds. In so short a run, first touches of memory would be much of the time.
+
+
+def walk_through(model: Model, ids: list[int], decode_passes: int, experiment: Experiment, **options: Any) -> Walk:
+    """`options` are those of a Session. Tokens are chosen greedily, so that every run is the same one."""
+    options |= experiment.on(model) | {"ignore_end": True}
+    answer = model.generate(ids, decode_passes + 1, **options)
+    if answer.trace.seconds < _WARM_UP_BELOW:
+        answer = model.generate(ids, decode_passes + 1, **options)
+    trace, hooks = answer.trace, options.pop("hooks")
+
+    machine, estimate = calibrated(trace), estimate_like(trace)
+    seconds = machine.seconds(estimate)
+    inside = seconds.total - machine.between(estimate)  # a measured time leaves out the Python between operations
+    estimates = {
+        (each.pass_index, each.layer, each.name): Estimated(each._replace(seconds=time), limit)
+        for each, time, limit in zip(estimate, inside.tolist(), seconds.limits().tolist(), strict=True)
+    }
+
+    @lru_cache(maxsize=1)
+    def load(layer: int, pass_index: int, positions: range) -> Page:
+        watcher = Watcher(model, capturable(model), layers=[layer], positions=positions, inputs=True)
+        looking = [replace(hook, when=_only(hook, layer, pass_index)) for hook in watcher.hooks]
+        new_tokens = max(positions.stop - len(ids), 0) + 1
+        streams = capture(
+            model, ids, "ffn_residual", positions=positions, new_tokens=new_tokens, hooks=[*hooks, *looking], **options
+        )
+        lens = cache(lambda position: lens_of(model, streams, [position], _LENS_TOKENS))
+        return Page({step.operation.name: step for step in watcher.steps}, lens)
+
+    tokens = tuple(map(model.tokenizer.piece, [*ids, *answer.ids]))
+    return Walk(trace, model.shape, estimates, machine.basis, tokens, len(ids), load, tuple(experiment.changes))
+
+
+def _only(hook: Hook, layer: int, pass_index: int) -> Callable[[Site], bool]:
+    """Without the cache, many passes read the same position."""
+    return lambda site: site.pass_index == pass_index and site.layer == layer and hook.matches(site)

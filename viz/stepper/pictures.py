@@ -1,0 +1,300 @@
+"""The picture of each step that has something to show, and a plain map of the result for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from rich.text import Text
+
+from .. import palette
+from ..text import quantity, token_label
+from .canvas import ACCENT, CHOSEN, MUTED, Canvas, Lines, around, bar, beside, fit, percent, pooled, typical_peak, wrap
+from .scene import Scene
+
+_LABEL = 17  # cells for a token's position and text, left of a map
+
+
+def _token(scene: Scene, position: int) -> str:
+    return token_label(scene.walk.tokens[position])
+
+
+def _label(text: str, chosen: bool, width: int = _LABEL) -> Text:
+    return Text.assemble((fit(f"{'▸' if chosen else ' '}{text}", width - 1), f"bold {ACCENT}" if chosen else ""), " ")
+
+
+def _token_rows(scene: Scene, room: int, draw: Callable[[int], Text]) -> Lines:
+    """A line for each of the tokens round the cursor's."""
+    positions = scene.captured.positions
+    digits = len(str(positions[-1]))
+    return [
+        _label(f"{positions[row]:>{digits}} {_token(scene, positions[row])}", row == scene.row) + draw(row)
+        for row in around(scene.row, len(positions), room)
+    ]
+
+
+def _caption(text: str, canvas: Canvas) -> Lines:
+    return wrap(text, canvas.width, style=MUTED)
+
+
+def _position_axis(scene: Scene, columns: int, run: int, cell: int, spare_rows: int) -> Lines:
+    """The labels under a map of positions: the tokens where there is room, else their numbers."""
+    labels = [_token(scene, column) for column in range(columns)] if run == 1 else []
+    if labels and cell >= 5:
+        return [Text(" " * _LABEL + "".join(fit(label, cell - 1) + " " for label in labels), MUTED)]
+    every = -(-6 // cell) if cell < 2 or run > 1 else 5
+    numbers = "".join(str(column * run).ljust(every * cell) for column in range(0, columns, every))
+    lines = [Text(" " * _LABEL + numbers.rstrip(), MUTED)]
+    labels = [label.removeprefix("·").removeprefix("<|") or label for label in labels]
+    for row in range(min(spare_rows, 6, max(map(len, labels), default=0)) if spare_rows >= 3 else 0):  # downwards
+        letters = (label[row : row + 1] for label in labels)
+        lines.append(Text(" " * _LABEL + "".join(fit(each, cell) for each in letters).rstrip(), MUTED))
+    return lines
+
+
+def _strongest(scene: Scene, weights: np.ndarray) -> Text:
+    position = int(np.nan_to_num(weights, nan=-1).argmax())
+    return Text(f" {percent(weights[position]):>4} {fit(_token(scene, position), 12).rstrip()}")
+
+
+def _sharing(scene: Scene, canvas: Canvas) -> Lines:
+    """Which query heads read which key-value head."""
+    shape, shared = scene.walk.shape, scene.head_along("K")
+    group = shape.heads // shape.kv_heads
+    line = Text("Query heads", MUTED)
+    for kv_head in range(shape.kv_heads):
+        line.append(" │" * bool(kv_head))
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            line.append(" ").append(str(head), CHOSEN if head == scene.head else "")
+        line.append(f" → KV {kv_head}", palette.dimension_colour("K", dark=True))
+    if line.cell_len > canvas.width:
+        heads = f"heads {shared * group} to {(shared + 1) * group - 1} share" if group > 1 else "it alone reads"
+        line = Text(f"Query head {scene.head} of {shape.heads}: {heads} KV head {shared} of {shape.kv_heads}", MUTED)
+    return [line]
+
+
+def _attention_map(scene: Scene, canvas: Canvas) -> Lines:
+    value, mask = scene.name.partition(".")[2], scene.array("mask")
+    values = np.where(mask, scene.for_head(value), np.nan)
+    if value == "mask":
+        fractions, caption = values * 0.6, "Each row's token may see the filled positions; × is masked"
+    elif value == "scores":
+        peak = typical_peak(values)
+        fractions, caption = values / peak, f"Head {scene.head}: blue is −{peak:.3g}, orange +{peak:.3g}, × masked"
+    else:  # the root brings out the small weights
+        fractions, caption = np.sqrt(values), f"Head {scene.head}: where each row's token looks; × is masked"
+    room = canvas.width - _LABEL - (19 if value == "weights" else 0)
+    fractions, run = pooled(fractions, room)
+    cell = min(room // fractions.shape[1], 8)
+    top = _caption(caption + f"; {run} positions a column" * (run > 1), canvas)
+    top += _sharing(scene, canvas) if value != "mask" else []
+    spare = canvas.height - len(top) - 1 - min(len(values), 12)
+    axis = _position_axis(scene, fractions.shape[1], run, cell, spare)
+
+    def draw(row: int) -> Text:
+        cells = canvas.cells(fractions[row], cell, signed=value == "scores")
+        return cells + _strongest(scene, values[row]) if value == "weights" else cells
+
+    return top + _token_rows(scene, canvas.height - len(top) - len(axis), draw) + axis
+
+
+def _all_heads(scene: Scene, canvas: Canvas) -> Lines:
+    weights = np.where(scene.array("mask")[scene.row], scene.array("weights")[:, scene.row], np.nan)
+    room, shape = canvas.width - _LABEL - 19, scene.walk.shape
+    fractions, run = pooled(np.sqrt(weights), room)
+    cell = min(room // fractions.shape[1], 8)
+    top = _caption(f"Where each head looks from {_token(scene, scene.position)}", canvas)
+    axis = _position_axis(scene, fractions.shape[1], run, cell, canvas.height - 2 - shape.heads)
+    rows = [
+        _label(f"head {head:<2} KV {head // (shape.heads // shape.kv_heads)}", head == scene.head)
+        + canvas.cells(fractions[head], cell)
+        + _strongest(scene, weights[head])
+        for head in around(scene.head, shape.heads, canvas.height - len(top) - len(axis))
+    ]
+    return top + rows + axis
+
+
+def _rope(scene: Scene, canvas: Canvas) -> Lines:
+    angles, room = scene.array("angles"), canvas.width - _LABEL
+    every = -(-angles.shape[1] // room)
+    cell = min(room // len(angles[0, ::every]), 2)
+    first, last = angles[scene.row, [0, -1]]
+    top = _caption(
+        f"θ for each pair, as a clock hand. At position {scene.position} pair 0 has turned {first:.3g} radians, "
+        f"and pair {angles.shape[1] - 1} only {last:.2g}.",
+        canvas,
+    )
+
+    def draw(row: int) -> Text:
+        line = Text()
+        for angle in angles[row, ::every]:
+            colour = palette.heat(0.45 + 0.55 * (angle / (2 * np.pi) % 1), dark=True)
+            line.append("→↗↑↖←↙↓↘"[round(angle / (np.pi / 4)) % 8].ljust(cell), colour)
+        return line
+
+    return top + _token_rows(scene, canvas.height - len(top), draw)
+
+
+def _cache(scene: Scene, canvas: Canvas) -> Lines:
+    kv_head, added = scene.head_along("K"), scene.operation.rows
+    keys, values = (scene.captured.inner[name][kv_head].T for name in ("keys", "values"))  # [D, S]
+    length, each = keys.shape[1], scene.operation.written_bytes / added
+    top = _caption(
+        f"KV head {kv_head}, a column for each position: {length - added:,} → {length:,}. "
+        f"Each adds {quantity(each, 'B')} to this layer.",
+        canvas,
+    )
+    first = max(0, length - (canvas.width - 9), int(np.isnan(keys[0]).sum()))
+    rows = max((canvas.height - len(top) - 1) // 2, 1)
+    lines = []
+    for name, matrix in (("keys", keys[:, first:]), ("values", values[:, first:])):
+        image = canvas.image(matrix, canvas.width - 9, min(rows, 8), typical_peak(matrix))
+        lines += beside([Text(name, MUTED)], 7, image)
+    cell = (lines[0].cell_len - 7) // (length - first)
+    new = min(added, length - first)
+    marks = Text.assemble(("new".ljust(7), ACCENT), " " * (length - first - new) * cell, ("▲" * new * cell, ACCENT))
+    return [*top, *lines, marks]
+
+
+def _router_bars(scene: Scene, canvas: Canvas) -> Lines:
+    scores, probabilities = scene.array("scores")[scene.row], scene.array("probabilities")[scene.row]
+    shares = dict(zip(scene.array("experts")[scene.row].tolist(), scene.array("output")[scene.row], strict=True))
+    ranked = np.argsort(-probabilities, kind="stable")[: max(canvas.height - 1, 1)]
+    some = f"The best {len(ranked)} of {len(scores)}" if len(ranked) < len(scores) else f"All {len(scores)}"
+    lines = _caption(f"{some} experts for {_token(scene, scene.position)}: score and probability", canvas)
+    for expert in ranked.tolist():
+        line = Text(f" expert {expert:<4}{scores[expert]:+7.2f} {percent(probabilities[expert]):>6} ")
+        line += bar(
+            probabilities[expert] / probabilities.max(),
+            min(canvas.width - 48, 40),
+            ACCENT if expert in shares else MUTED,
+        )
+        lines.append(line.append(f" chosen, share {percent(shares[expert])}" if expert in shares else ""))
+    return lines
+
+
+def _routing(scene: Scene, canvas: Canvas) -> Lines:
+    router = scene.page.steps["router"]
+    experts, count = router.inner["experts"], scene.walk.shape.experts
+    assert router.output is not None
+    shares = np.zeros((len(experts), count))
+    np.put_along_axis(shares, experts, router.output, axis=1)
+    listed = min(experts.shape[1] * (len(str(count - 1)) + 1), 26)
+    room = canvas.width - _LABEL - listed
+    fractions, run = pooled(np.sqrt(shares / (shares.max() or 1)), room)
+    cell = min(room // fractions.shape[1], 3)
+    used = len(np.unique(scene.walk.trace.routing[scene.operation.pass_index, scene.operation.layer].experts))
+    each = "an expert" if run == 1 else f"{run} experts"
+    top = _caption(f"Each token's experts, best first; a column is {each}. This pass reads {used} of {count}.", canvas)
+
+    def draw(row: int) -> Text:
+        return canvas.cells(fractions[row], cell) + Text(fit(" " + " ".join(map(str, experts[row])), listed))
+
+    return top + _token_rows(scene, canvas.height - len(top), draw)
+
+
+def _by_head(scene: Scene, canvas: Canvas, values: np.ndarray, caption: str, peak: float = 1.0) -> Lines:
+    """[tokens, heads] as a line for each head, with the tokens across."""
+    room = canvas.width - 18
+    shown = around(scene.row, len(values), room)
+    cell, top = min(room // len(shown), 3), _caption(caption, canvas)
+    rows = [
+        _label(f"head {head}", head == scene.head, 10)
+        + canvas.cells(values[shown.start : shown.stop, head] / peak, cell)
+        + Text(f" {values[scene.row, head]:.3g}")
+        for head in around(scene.head, values.shape[1], canvas.height - len(top) - 1)
+    ]
+    return [*top, *rows, Text(" " * (10 + (scene.row - shown.start) * cell) + "▲", ACCENT)]
+
+
+def _decay(scene: Scene, canvas: Canvas) -> Lines:
+    return _by_head(
+        scene, canvas, scene.array("output"), "The share of each head's state that survives, token by token"
+    )
+
+
+def _strength(scene: Scene, canvas: Canvas) -> Lines:
+    return _by_head(scene, canvas, scene.array("output"), "How firmly each head writes, token by token")
+
+
+def _state_sizes(scene: Scene, canvas: Canvas) -> Lines:
+    norms = scene.captured.inner["norms"]
+    return _by_head(scene, canvas, norms, "The size of each head's state, token by token", typical_peak(norms))
+
+
+def _state(scene: Scene, canvas: Canvas) -> Lines:
+    """One head's state before and after a sub-step, on one scale."""
+    faded, states = scene.for_head("faded")[scene.row], scene.for_head("states")
+    decay, after = scene.array("decays")[scene.row, scene.head], states[scene.row]
+    if scene.name == "delta_rule.state":
+        panels = {"faded": faded, "+ written": after - faded, "= state": after}
+    elif scene.row or scene.position == scene.walk.pass_at(scene.cursor).position:
+        panels = {"state before": states[scene.row - 1] if scene.row else scene.for_head("state")}
+        panels[f"× {decay:.3g} = faded"] = faded
+    else:  # the token before is on another page
+        panels = {f"faded by {decay:.3g}": faded}
+    peak, width = max(map(typical_peak, panels.values())), min(canvas.width // len(panels), 68)
+    top = _caption(f"Head {scene.head}: keys down, values across; blue is −{peak:.2g}, orange +{peak:.2g}", canvas)
+    lines: Lines = []
+    for place, (title, matrix) in enumerate(panels.items()):
+        image = canvas.image(matrix, width - 2, max(canvas.height - len(top) - 1, 1), peak)
+        lines = beside(lines, place * width, [Text(f"{title}, size {np.linalg.norm(matrix):.3g}"), *image])
+    return top + lines
+
+
+def _lens(scene: Scene, canvas: Canvas) -> Lines:
+    lens = scene.lens
+    final = token_label(lens.pieces[int(lens.ids[-1, 0, 0])])
+    top = _caption(
+        f"Logit lens: the token after {_token(scene, scene.position)} if the model stopped here. Bars are for {final}.",
+        canvas,
+    )
+    rows = []
+    for row in around(lens.layers.index(scene.cursor.stage), len(lens.layers), canvas.height - len(top)):
+        line = _label(f"layer {lens.layers[row]}", lens.layers[row] == scene.cursor.stage, 11)
+        line += bar(lens.final[row, 0], 10) + Text(" ")
+        for token, chance in list(zip(lens.ids[row, 0], lens.probabilities[row, 0], strict=True))[
+            : (canvas.width - 22) // 19
+        ]:
+            line.append(f"{percent(chance):>5} ", MUTED).append(fit(token_label(lens.pieces[token]), 13))
+        rows.append(line)
+    return top + rows
+
+
+def _prediction(scene: Scene, canvas: Canvas) -> Lines:
+    lens = scene.lens
+    lines = _caption(f"The likeliest tokens after {_token(scene, scene.position)}, by softmax of the logits", canvas)
+    for token, chance in list(zip(lens.ids[-1, 0], lens.probabilities[-1, 0], strict=True))[: canvas.height - 1]:
+        logit = scene.array("output")[scene.row, token]
+        line = _label(token_label(lens.pieces[token]), False) + Text(f"{logit:+8.2f} {percent(chance):>6} ")
+        lines.append(line + bar(chance, min(canvas.width - 34, 40)))
+    return lines
+
+
+def result_map(scene: Scene, canvas: Canvas) -> Lines:
+    name = scene.name.partition(".")[2] or "output"
+    whole, values = scene.array(name), scene.for_head(name)
+    values = values.reshape(len(values), -1)
+    room = canvas.width - _LABEL
+    shown = values[:, :room]
+    peak, cell = typical_peak(shown), min(room // shown.shape[1], 3)
+    some = f"first {room} of {values.shape[1]:,}" if values.shape[1] > room else f"{values.shape[1]:,}"
+    of_head = " for this head" * (values.size < whole.size)
+    top = _caption(f"The result's {some} values{of_head}: blue is −{peak:.2g}, orange +{peak:.2g}", canvas)
+    return top + _token_rows(scene, canvas.height - len(top), lambda row: canvas.cells(shown[row] / peak, cell, True))
+
+
+PICTURES: dict[str, Callable[[Scene, Canvas], Lines]] = {
+    **dict.fromkeys(("attention.mask", "attention.scores", "attention.weights"), _attention_map),
+    "attention": _all_heads,
+    **dict.fromkeys(("rope_q", "rope_k"), _rope),
+    "cache_write": _cache,
+    **dict.fromkeys(("router.scores", "router.probabilities", "router"), _router_bars),
+    **dict.fromkeys(("router.experts", "expert_mix"), _routing),
+    "ssm_decay": _decay,
+    "ssm_strength": _strength,
+    **dict.fromkeys(("delta_rule.faded", "delta_rule.state"), _state),
+    "delta_rule": _state_sizes,
+    "ffn_residual": _lens,
+    **dict.fromkeys(("output", "logit_scale"), _prediction),
+}

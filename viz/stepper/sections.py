@@ -1,0 +1,177 @@
+"""The parts of a step's description, each as lines of a given width."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+from rich.syntax import Syntax
+from rich.text import Text
+
+from .. import palette
+from ..explain import SYMBOLS, Working, source, sub_steps
+from ..text import duration, printable, quantity
+from .axes import MATRICES
+from .canvas import ACCENT, MUTED, Lines, wrap
+from .scene import Scene, Tensor
+
+_PYTHON = Syntax("", "python", theme="github-dark", background_color="default")
+
+
+def _colour(axis: str) -> str:
+    return palette.dimension_colour(axis[0], dark=True) if axis[0] in palette.DIMENSIONS else MUTED
+
+
+def meaning(scene: Scene, width: int) -> Lines:
+    about = scene.explanation
+    title = Text.assemble((f"{about.title}. ", f"bold {palette.kind_colour(about.kind, dark=True)}"), about.sentence)
+    return [*wrap(title, width), *wrap(f"  {about.equation}", width, 4, "bold")]
+
+
+def code(scene: Scene, width: int, room: int | None = None) -> Lines:
+    """The reference kernel, with the step's own lines marked. Short of room, only the last of those."""
+    kernel = scene.source
+    lines = _PYTHON.highlight(kernel.text).split("\n")[: kernel.text.count("\n") + 1]
+    numbers, marked = range(kernel.first_line, kernel.first_line + len(lines)), kernel.marked
+    if inside := sub_steps(scene.name):  # what remains once its sub-steps are done
+        marked = range(max(source(inside[-1]).marked) + 1, numbers.stop)
+
+    def draw(number: int, indent: int = 0) -> Lines:
+        line = lines[number - numbers.start][indent:]
+        line.style = ""  # the theme's background
+        gutter = Text(f"{number:>3}{'▸' if number in marked else '│'}", ACCENT if number in marked else MUTED)
+        return wrap(Text.assemble(gutter, line), width, min(8 + len(line.plain) - len(line.plain.lstrip()), 16))
+
+    whole = [line for number in numbers for line in draw(number)]
+    if room is None:
+        return [Text(kernel.path, MUTED), *whole]
+    if len(whole) <= room:
+        return whole
+    kept: Lines = []
+    for number in reversed(marked or numbers[1:]):
+        if kept and len(kept) + len(draw(number, 4)) > room:
+            break
+        kept = draw(number, 4) + kept
+    return kept
+
+
+def _shape(tensor: Tensor, summed_over: str) -> Text:
+    axes = []
+    for axis, size in zip(tensor.axes, tensor.shape, strict=True):
+        text = f"{axis} {size}" if axis[0].isalpha() else str(size)
+        axes.append(Text(f"‹{text}›", f"bold {_colour(axis)}") if axis == summed_over else Text(text, _colour(axis)))
+    return Text.assemble("[", Text(", ").join(axes), "]")
+
+
+def _number(value: np.generic) -> str:
+    if not isinstance(value, np.floating):
+        return str(int(value.item()))
+    size = abs(value)
+    return (
+        f"{value:+.3f}"
+        if 0.001 <= size < 9.9995 or not size
+        else f"{value:+.4g}"
+        if 1 < size < 1e4
+        else f"{value:+.0e}"
+    )
+
+
+def _values(tensor: Tensor, width: int) -> Text:
+    if stored := tensor.stored:
+        text = Text.assemble((stored.format, "bold"), f", {quantity(stored.nbytes, 'B')}")
+        name = f", {printable(stored.name)}" if stored.name != "cache" else ""
+        return text.append(name if text.cell_len + len(name) <= width else "", MUTED)
+    words = [_number(value) for value in tensor.values[: width // 2]]
+    while words and len(" ".join(words)) + 2 * (len(words) < tensor.values.size) > width:
+        words.pop()
+    return Text(" ".join(words) + " …" * (len(words) < tensor.values.size))
+
+
+def tensors(scene: Scene, width: int) -> Lines:
+    """Shapes, and the values for the cursor's token and head."""
+    shapes = [_shape(tensor, scene.summed_over) for tensor in scene.tensors]
+    names = ["y" if tensor.name == "output" else tensor.name for tensor in scene.tensors]
+    names[-1] = "shares" if scene.name == "router" else names[-1]
+    name_width, shape_width = max(map(len, names)) + 1, max(shape.cell_len for shape in shapes) + 2
+    lines = []
+    for name, shape, tensor in zip(names, shapes, scene.tensors, strict=True):
+        shape.pad_right(shape_width - shape.cell_len)
+        line = Text.assemble(("out " if tensor is scene.tensors[-1] else "in  ", MUTED), name.ljust(name_width), shape)
+        lines.append(line + _values(tensor, min(width, 110) - line.cell_len))
+    return lines
+
+
+def dimensions(scene: Scene, width: int) -> Lines:
+    axes = (axis for tensor in scene.tensors for axis in tensor.axes)
+    letters = dict.fromkeys(letter for axis in axes for letter in axis if letter in palette.DIMENSIONS)
+    parts = [Text.assemble((each, _colour(each)), (f" {palette.DIMENSIONS[each]}", MUTED)) for each in letters]
+    parts += [Text("‹› summed over", MUTED)] * bool(scene.summed_over)
+    lines = [Text("    ")]
+    for part in parts:
+        if lines[-1].cell_len + part.cell_len > width:
+            lines.append(Text("    "))
+        lines[-1] += part + Text("  ")
+    return lines
+
+
+def formula(scene: Scene, working: Working) -> str:
+    """With a matrix's inputs and outputs called what the shapes call them."""
+    inputs, outputs = MATRICES.get(scene.operation.name, ("I", "O"))
+    return working.formula.replace("I", inputs).replace("O", outputs)
+
+
+def _worked(scene: Scene, working: Working) -> Text:
+    text = Text(formula(scene, working))
+    for letters in re.finditer("[A-Za-z]+", text.plain):
+        if letters[0][0] in palette.DIMENSIONS:
+            text.stylize(_colour(letters[0]), *letters.span())
+    return text.append(f" = {working.numbers or working.value}")
+
+
+def costs(scene: Scene, width: int) -> Lines:
+    done, expected, (flops, weights, cache) = scene.operation, scene.estimated.operation, scene.cost
+    writes = done.kind == "cache_write"
+    parts = [Text(f"{name} ") + _worked(scene, w) for name, w in (("weights", weights), ("cache", cache)) if w]
+    read = Text(", ").join([*([] if writes else parts), Text(f"{quantity(done.activation_bytes, 'B')} activations")])
+    rows = [
+        ("FLOPs", quantity(done.flops, ""), quantity(expected.flops, ""), _worked(scene, flops) if flops else Text()),
+        ("read", quantity(done.bytes_read, "B"), quantity(expected.bytes_read, "B"), read),
+    ]
+    if writes:
+        rows.append(("wrote", quantity(done.written_bytes, "B"), quantity(expected.written_bytes, "B"), parts[0]))
+    limit = Text(f"measured here; the estimate's limit is {scene.estimated.limit}", MUTED)
+    rows.append(("time", duration(done.seconds), duration(expected.seconds), limit))
+    lines = [Text(f"{'counted':>14}{'estimated':>10}  {f'for all of {done.name}' * scene.is_sub_step}", MUTED)]
+    for label, counted, estimated, working in rows:
+        numbers = (
+            (f"{counted:>9}", palette.colour("measured", True)),
+            (f"{estimated:>10}", palette.colour("estimated", True)),
+        )
+        lines += wrap(Text.assemble((f"{label:<5}", MUTED), *numbers, "  ", working), width, 26)
+    return lines
+
+
+def cost_in_brief(scene: Scene, width: int) -> Lines:
+    """For a sub-step, which has no cost apart from its operation's."""
+    done = scene.operation
+    counted = f"{quantity(done.flops, 'FLOP')}, {quantity(done.bytes_read, 'B')} counted"
+    times = f"{duration(done.seconds)} measured, {duration(scene.estimated.operation.seconds)} estimated"
+    return wrap(f"{done.name}: {counted}; {times}", width, style=MUTED)
+
+
+def symbols(scene: Scene, width: int) -> Lines:
+    used = "".join(formula(scene, working) for working in scene.cost if working)
+    shown = "".join(axis for tensor in scene.tensors for axis in tensor.axes)
+    meanings = SYMBOLS | palette.DIMENSIONS
+    text = "; ".join(
+        f"{each}: {meanings[each]}" for each in dict.fromkeys(used) if each in meanings and each not in shown
+    )
+    return wrap(text, width, style=MUTED) if text else []
+
+
+def why(scene: Scene, width: int) -> Lines:
+    return wrap(Text.assemble(("Why  ", "bold"), scene.explanation.why), width, 5)
+
+
+def change(scene: Scene, width: int) -> Lines:
+    return wrap(Text.assemble(("Cost ", "bold"), scene.explanation.change), width, 5)
