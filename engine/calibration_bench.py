@@ -85,8 +85,8 @@ class Bench:
             return size / _typical(times[warming * len(matrices) :])
 
         rates = _medians(lambda: [rate(self.ballast[:count]) for count in counts], 0.05 if self.slow else 0.4)
-        small = [self.workshop.layer(self.format, 256, 256, group, head_size)] * 4
-        large = [self.workshop.layer(self.format, 512, 2048, group, head_size) for _ in range(1 if self.slow else 6)]
+        small = self.workshop.layers(1, self.format, 256, 256, group, head_size) * 6
+        large = self.workshop.layers(1 if self.slow else 6, self.format, 512, 2048, group, head_size)
         prefill = self._python(small, 32, cache_format), self._python(large, 128, cache_format)
         decode = self._python(small, 1, cache_format), self._python(large * (1 if self.slow else 4), 1, cache_format)
         return Memory([count * size for count in counts], rates, self._plain_rate(), prefill, decode)

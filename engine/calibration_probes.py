@@ -22,7 +22,7 @@ Operands = tuple[Any, ...]
 PRODUCT_TOKENS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 128, 512)
 EXPERT_TOKENS = (1, 3, 8, 24, 64, 128, 512)
 FEW_PRODUCT_TOKENS = (1, 4, 32, 256)
-MATRICES = ((512, 2**13), (512, 2**17), (768, 2**20), (1536, 2**22))  # inputs, and bytes
+MATRICES = ((128, 2**13), (512, 2**17), (768, 2**20), (1536, 2**22))  # inputs, and bytes
 EXPERTS, CHOSEN = 16, 4
 ATTENTION_TOKENS, DEPTHS = (1, 4, 16, 128), (0, 192, 768, 2304)
 SMALL_TOKENS, WIDTHS = (1, 8, 128, 512), (64, 768, 3072)
@@ -76,7 +76,7 @@ class Workshop:
             yield Probe(benchmark, T, [(self.floats(T, inputs), next(made)) for _ in range(self._copies(T))])
 
     def _expert_projection(self, benchmark: Benchmark) -> Iterator[Probe]:
-        sizes = ((256, 2**11), (512, 2**16), (768, 2**18 if self.sparing else 2**20))
+        sizes = ((128, 2**12), (512, 2**16), (768, 2**18 if self.sparing else 2**20))
         shapes = [(EXPERTS, *matrix_shape(benchmark.format, *each)) for each in sizes]
         counts = FEW_PRODUCT_TOKENS if self.sparing else EXPERT_TOKENS
         stacks = {T: 2 if T == 1 and not self.sparing else 1 for T in counts}
@@ -155,14 +155,18 @@ class Workshop:
                 copies = [(x, *others.get(benchmark.kind, lambda x: (x,))(x)) for _ in range(self._copies(T))]
                 yield Probe(benchmark, T, copies, tuple(i for i, each in enumerate(copies[0]) if each is x))
 
-    def layer(self, format: str, width: int, hidden: int, group: int, D: int) -> Block:
-        """An ordinary layer, for timing the Python between its operations."""
+    def layers(self, count: int, format: str, width: int, hidden: int, group: int, D: int) -> list[Block]:
+        """Ordinary layers, for timing the Python between their operations."""
         K = FORMATS[format].block_weights // math.gcd(FORMATS[format].block_weights, group * D)
         attention = [(K * group * D, width), (K * D, width), (K * D, width), (width, K * group * D)]
-        q, k, v, output, *network = self.matrices(format, [*attention, *[(hidden, width)] * 2, (width, hidden)])
         rotary, norm = Rotary(frequencies(D, 10_000), self.adjacent_pairs), np.full(width, 1e-4, np.float32)
-        mixer = Attention(q, k, v, None, None, None, output, rotary, D, D**-0.5, None, 1e-5)
-        return Block(norm, mixer, None, norm, FeedForward(*network, gelu=False), None, 1e-5, 1.0)
+
+        def layer() -> Block:
+            q, k, v, output, *network = self.matrices(format, [*attention, *[(hidden, width)] * 2, (width, hidden)])
+            mixer = Attention(q, k, v, None, None, None, output, rotary, D, D**-0.5, None, 1e-5)
+            return Block(norm, mixer, None, norm, FeedForward(*network, gelu=False), None, 1e-5, 1.0)
+
+        return [layer() for _ in range(count)]
 
 
 def _row_bytes(format: str, inputs: int) -> int:
@@ -171,5 +175,7 @@ def _row_bytes(format: str, inputs: int) -> int:
 
 def matrix_shape(format: str, inputs: int, size: int) -> tuple[int, int]:
     """Of a matrix of about `size` bytes, with as round a number of rows as real ones have."""
+    inputs = max(inputs, FORMATS[format].block_weights)
     outputs = size / _row_bytes(format, inputs)
-    return (64 * round(outputs / 64) if outputs >= 48 else math.ceil(outputs)), inputs
+    step = 64 if outputs > 96 else 32
+    return step * max(round(outputs / step), 1), inputs

@@ -17,7 +17,7 @@ from .calibration import calibrated
 from .errors import EngineError
 from .model import Model
 from .session import CHUNK, Session
-from .timing import Watch, available_cores, random_ids
+from .timing import Watch, random_ids
 
 QUANTS = ("F16", "Q8_0", "Q5_0", "Q4_0")  # the common formats that the gguf package can write
 _PROMPT_TOKENS = {"context": 2048, "chunk": 256, "threads": 128, "quant": 128}
@@ -50,7 +50,7 @@ def sweep(
             f"The sweep needs {max(size, 1) + prompt + new:,} tokens, but {model.name}'s context holds "
             f"{model.context:,}. Lower -p or -n."
         )
-    runs = _Runs(random_ids(model, size + prompt + new), new, afresh)
+    runs = _Runs(variable, random_ids(model, size + prompt + new), new, afresh)
 
     def start(model: Model, chunk: int = chunk) -> Session:
         return Session(model, chunk=chunk, cache_format=cache_format)
@@ -68,7 +68,6 @@ def sweep(
             with_threads = copy(model)
             with_threads.threads = threads
             runs.add(threads, start(with_threads), size)
-        method += f"; this machine offers {len(available_cores())} logical cores"
     else:
         for label, requantised in _in_each_format(model):
             runs.add(label, start(requantised), size)
@@ -84,6 +83,7 @@ def _doubling(last: int) -> list[int]:
 
 @dataclass
 class _Runs:
+    variable: str
     ids: list[int]
     new_tokens: int
     afresh: bool
@@ -96,7 +96,7 @@ class _Runs:
         threads = session.model.threads
         machine = calibrated(_trace(session), afresh=self.afresh and threads not in self.calibrated_threads)
         self.calibrated_threads.add(threads)
-        _log.info("Measuring at %s", setting)
+        _log.info("Measuring: %s %s", self.variable, setting)
         if depth:
             session.read(self.ids[:depth], logits=0, checkpoint_at=depth)
         traces, deadline = [], perf_counter() + _SECONDS_FOR_EACH

@@ -26,6 +26,7 @@ PRODUCTS = ("projection", "expert_projection")
 # Assumed: Python's own code and data stay in the nearest caches beside the first of these working sets, and are pushed
 # out by the second.
 _PYTHON_PUSHED_OUT = (2**20, 2**23)
+_PREFILL_LIKE = 32  # tokens, from which a pass costs Python what prefill does
 
 
 class Benchmark(NamedTuple):
@@ -96,13 +97,15 @@ def coordinates(kind: str, rows: Any, outer: Any, weight_bytes: Any, flops: Any)
 
 
 def _interpolate(points: Sequence[Point], state: str, batch: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """Seconds beyond the cost of the call: straight lines between the points, and in proportion past the last."""
+    """Seconds beyond the cost of the call: straight lines between the points, and in proportion outside them."""
     call, batches = getattr(min(points), state), sorted({point.batch for point in points})
     seconds = np.zeros(len(batch))
     for each, peak in zip(batches, np.eye(len(batches)), strict=True):
         line = sorted(point for point in points if point.batch == each)
         work = [max(getattr(point, state) - call, 0) for point in line]
-        at_size = np.interp(size, [point.size for point in line], work) * np.maximum(size / line[-1].size, 1)
+        at_size = np.interp(size, [0, *(point.size for point in line)], [0, *work]) * np.maximum(
+            size / line[-1].size, 1
+        )
         seconds += np.interp(batch, batches, peak) * at_size
     return seconds * np.maximum(batch / batches[-1], 1)
 
@@ -171,9 +174,10 @@ class LocalMachine:
 
     def between(self, trace: Trace) -> np.ndarray:
         """For each row, the part of its overhead that falls outside the kernel: the layer's code, and recording."""
-        chill, in_prefill = _chill(working_sets(trace)), [each.phase == "prefill" for each in trace.passes]
-        prefill, decode = (np.interp(chill, [0, 1], each) for each in self.memory[-2:])
-        return np.where(in_prefill, prefill, decode)[_places(trace)]
+        chill, memory = _chill(working_sets(trace)), self.memory
+        prefill, decode = (np.interp(chill, [0, 1], each) for each in (memory.python_prefill, memory.python_decode))
+        tokens = np.array([each.tokens for each in trace.passes])
+        return _blend(decode, prefill, np.minimum((tokens - 1) / _PREFILL_LIKE, 1))[_places(trace)]
 
     def seconds(self, trace: Trace) -> Seconds:
         table, working_set = trace.table, working_sets(trace)[_places(trace)]
