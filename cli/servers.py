@@ -115,7 +115,7 @@ def compare(
 
     cost_model = like or calibrated_for(run.shape, threads)
     if like is None:
-        remark = "The estimate is for Cutaway's own kernels here. For llama.cpp on known hardware, give --machine ID."
+        remark = "That is Cutaway's own speed here. For llama.cpp's on known hardware, give --machine ID."
         run = replace(run, remarks=(remark, *run.remarks))
     figures = beside(run, cost_model)
     if as_json:

@@ -130,7 +130,8 @@ class Connection:
             reason = _reason(json.loads(text)["error"])
         except (ValueError, LookupError, TypeError, RecursionError):
             return ServerError(f"{self.name} answered {path} with status {status}. {self._really()}", status)
-        return ServerError(f"{self.name} refused {path} with status {status}: {reason}", status)
+        cure = self._really() if status == 404 else "Its log may say more."
+        return ServerError(f"{self.name} refused {path} with status {status}: {reason} {cure}", status)
 
     def _parsed(self, text: str, path: str) -> Fields:
         try:

@@ -105,7 +105,8 @@ def _show(connection: Connection, model: str) -> Fields:
     except ServerError as error:
         if error.status not in (400, 404):
             raise
-        hint = suggestion(model, [str(each.get("name")) for each in connection.ask("/api/tags").items("models", dict)])
+        stored = connection.ask("/api/tags").items("models", dict)
+        hint = suggestion(model, [str(each.get("name")).removesuffix(":latest") for each in stored])
         raise ServerError(
             f"{connection.name} has no model {model!r}. {hint}`ollama list` names those that it has, "
             "and `ollama pull` fetches another."

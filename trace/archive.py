@@ -16,6 +16,7 @@ from .errors import TraceError
 from .files import replacing
 from .names import NAMES, PHASES
 from .record import ROW, Pass, Round, Routing, Trace
+from .request import MODELS
 from .shape import ModelShape
 
 FORMAT = "cutaway-trace"
@@ -119,8 +120,8 @@ def _trace(
         table,
         passes,
         tuple(map(str, header["formats"])),
-        header["shape"] and ModelShape.from_json(header["shape"]),
-        header["draft_shape"] and ModelShape.from_json(header["draft_shape"]),
+        _shape(header["shape"]),
+        _shape(header["draft_shape"]),
         routing,
         tuple(Round(**each | {"drafted": tuple(each["drafted"])}) for each in header["rounds"]),
         {int(token): str(piece) for token, piece in header["pieces"].items()},
@@ -128,9 +129,18 @@ def _trace(
     )
 
 
+def _shape(values: dict[str, Any] | None) -> ModelShape | None:
+    try:
+        return None if values is None else ModelShape.from_json(values)
+    except TraceError as error:  # so that the complaint names the file
+        raise ValueError(f"in its model's shape, {error.__cause__}") from error
+
+
 def _pass(*, phase: str, ids: list[int], start: float | None, seconds: float | None, **rest: Any) -> Pass:
     if phase not in PHASES:
         raise ValueError(f"it has a phase called {phase!r}")
+    if rest["model"] not in MODELS:
+        raise ValueError(f"it has a pass through {rest['model']!r}")
     start, seconds = (math.nan if time is None else float(time) for time in (start, seconds))
     counts = {key: int(rest.pop(key)) for key in ("index", "position", "tokens", "logits")}
     return Pass(phase=phase, ids=tuple(map(int, ids)), start=start, seconds=seconds, **counts, **rest)

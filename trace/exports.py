@@ -110,7 +110,7 @@ def to_html(trace: Trace) -> str:
         ["pass", "phase", "layer", "name", "kind", "format", "rows", "inner", "outer", *counts, *time_heading],
         ([*row[:-2], *milliseconds(row.seconds)] for row in islice(trace, _HTML_ROWS)),
     )
-    name = html.escape(str(trace.notes.get("model", "Trace")))
+    name = _escaped(str(trace.notes.get("model", "Trace")))
     more = f"<p>The first {_HTML_ROWS} of {len(trace):,}. Narrow it with <code>select()</code>.</p>"
     return (
         f"<div><p><b>{name}</b>: {len(trace):,} operations in {len(trace.passes):,} passes, {trace.source}</p>"
@@ -118,10 +118,14 @@ def to_html(trace: Trace) -> str:
     )
 
 
+def _escaped(text: str) -> str:
+    return html.escape(text.encode("utf-8", "backslashreplace").decode())  # a notebook can't store a lone surrogate
+
+
 def _html_table(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> str:
     def cell(value: str | float) -> str:
         if isinstance(value, str):
-            return f'<td style="text-align:left">{html.escape(value)}</td>'
+            return f'<td style="text-align:left">{_escaped(value)}</td>'
         return f'<td style="text-align:right">{value:{",.3f" if isinstance(value, float) else ","}}</td>'
 
     head = "".join(f"<th>{heading}</th>" for heading in headings)

@@ -19,6 +19,8 @@ from .request import Request
 from .shape import ModelShape
 from .workload import workload
 
+_FAR_LARGER = 20
+
 
 class PhaseCost(NamedTuple):
     """Prefill, or all that follows it. Under speculation, `tokens` is the number expected from its rounds."""
@@ -199,6 +201,12 @@ class Estimate:
         if not machine.own_factors and (beyond := machine.fp16_tflops / machine.typical_error.largest_tflops) > 1.4:
             caveats.append(
                 f"Its peak is {beyond:.1f} times any measured in its family, so prefill may be overestimated."
+            )
+        largest = max((each.shape.file_bytes for each in machine.measurements), default=0)
+        if machine.calibrated_on and 0 < _FAR_LARGER * largest < self.shape.file_bytes:
+            caveats.append(
+                f"It was calibrated on a model {self.shape.file_bytes / largest:,.0f} times smaller, which overhead and "
+                "the processor's cache affect more. Calibrate on a larger one."
             )
         if parts := [part for part, applies in unchecked.items() if applies and self.memory.fits]:
             caveats.append(f"No published measurement in the fit has {' or '.join(parts)}; expect a larger error.")

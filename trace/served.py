@@ -65,7 +65,8 @@ class ServerRun:
         texts = [""] * count
         for place, arrival in zip(np.rint(places).astype(int), arrivals, strict=True):
             texts[place] += arrival.text
-        return np.interp(np.arange(count), places, [each.seconds for each in arrivals]).tolist(), texts
+        later = np.interp(np.arange(1, count), places, [each.seconds for each in arrivals])
+        return [arrivals[0].seconds, *later.tolist()], texts
 
     def trace(self, machine: CostModel | None = None) -> Trace:
         """The passes at their measured times. Within one, `machine` says what share each operation takes."""

@@ -98,10 +98,17 @@ class ModelShape:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> ModelShape:
         try:
-            storage = {key: Storage(*stored) for key, stored in values["storage"].items()}
-            return cls(**{**values, "biases": tuple(values["biases"]), "storage": storage})
-        except (KeyError, TypeError, AttributeError) as error:
+            storage = {key: Storage(str(format), float(bits)) for key, (format, bits) in values["storage"].items()}
+            shape = cls(**{**values, "biases": tuple(values["biases"]), "storage": storage})
+            for each in fields(cls):
+                value, kind = getattr(shape, each.name), {"int": int, "bool": bool, "str": str}.get(str(each.type))
+                if kind and (not isinstance(value, kind) or (isinstance(value, int) and value < 0)):
+                    raise ValueError(f"its {each.name} is {value!r}")
+            for matrix in shape.matrices():
+                shape.stored_bytes(matrix)
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise TraceError(f"This is not a model's shape: {error}.") from error
+        return shape
 
     @property
     def layers(self) -> int:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -165,12 +166,11 @@ def _measured(prefill: float | None, decode: float, prompt_tokens: int | None, b
     return f"measured: decode {_rate(decode)} tokens/s{reading} ({by})"
 
 
-def _columns(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
+def _columns(rows: Sequence[Sequence[str]], right: Sequence[int], width: int = 80) -> list[str]:
     """Aligned lines. rich's tables take seconds over thousands of rows."""
     cells = [[printable(cell).replace("\n", " ").replace("\t", " ") for cell in row] for row in rows]
     widths = [min(max(map(cell_len, column)), _WIDEST_NAME) for column in zip(*cells, strict=True)]
-
-    gap = "  " if sum(widths) + 2 * len(widths) <= 82 or sum(widths) > 80 else " "  # squeeze, if that fits 80 columns
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= width else " "
 
     def padded(index: int, cell: str) -> str:
         return cell.rjust(widths[index]) if index in right else set_cell_size(cell, widths[index])
@@ -179,34 +179,40 @@ def _columns(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
 
 
 def fits_table(rows: Sequence[Mapping[str, Any]], request: Request, width: int) -> str:
-    """`rows` are from trace.fits. A narrow terminal goes without format and prefill rate."""
+    """`rows` are from trace.fits. A narrow terminal goes without format, then prefill rate, then memory."""
     if not rows:
         return "No machine and model pass those filters."
-    wide = width >= 104
     table = [
-        ["Machine", "Model", "Format", "Memory ", "First", "Prefill", "Decode", "Decode", "Basis, with"],
+        ["Machine", "Model", "Format", "Memory", "First", "Prefill", "Decode", "Decode", "Basis, with"],
         ["", "", "", "", "token", "tok/s", "tok/s", "limit", "typical error"],
     ]
     remarks = {}
     for row in rows:
-        memory = quantity(row["memory_bytes"], "B") + ("*" if row["layers_in_system_memory"] and row["fits"] else " ")
-        line = [row["machine"], row["model"], row["quant"], memory]
+        line = [row["machine"], row["model"], row["quant"], quantity(row["memory_bytes"], "B")]
         if row["fits"]:
             error = f"{row['typical_prefill_error']:.0%}/{row['typical_decode_error']:.0%}"
-            basis = f"estimated {error}" if row["basis"] == "estimated" else "calibrated"
+            basis = f"{'estimated' if row['basis'] == 'estimated' else 'calibrated'} {error}"
+            limit = row["decode_limit"] + "*" * bool(row["layers_in_system_memory"])
             rates = _rate(row["prefill_tokens_per_s"]), _rate(row["decode_tokens_per_s"])
-            line += [duration(row["first_token_s"]), *rates, row["decode_limit"], basis]
+            line += [duration(row["first_token_s"]), *rates, limit, basis]
         else:
             line += ["", "", "", "", "doesn't fit" if row["decode_tokens_per_s"] is None else "context too long"]
         if row["basis"] == "measured":
             keys = ("prefill_tokens_per_s", "decode_tokens_per_s", "prompt_tokens", "by")
             remarks[len(table)] = "  ↳ " + printable(_measured(*(row[f"measured_{key}"] for key in keys)))
         table.append(line)
-    kept = range(9) if wide else (0, 1, 3, 4, 6, 7, 8)
-    lines = _columns([[line[index] for index in kept] for line in table], right=(3, 4, 5, 6) if wide else (2, 3, 4))
+    lines = []
+    for dropped in ((), (2,), (2, 5), (2, 5, 3)):
+        kept = [index for index in range(len(table[0])) if index not in dropped]
+        numbers = [place for place, index in enumerate(kept) if 3 <= index <= 6]
+        lines = _columns([[line[index] for index in kept] for line in table], numbers, width)
+        if max(map(cell_len, lines)) <= width:
+            break
     for index in sorted(remarks, reverse=True):
-        lines.insert(index + 1, remarks[index])
+        lines[index + 1 : index + 1] = textwrap.wrap(remarks[index], width, subsequent_indent="    ")
     notes = ["Typical error: the median for first token/decode on its family's published runs."]
+    if any(row["basis"] != "estimated" for row in rows):
+        notes.append("Calibrated: estimated from a timed request, which should bring it closer.")
     if any(row["layers_in_system_memory"] and row["fits"] for row in rows):
         notes.append("* Too large for the card, so some layers lie in system memory.")
     return "\n".join([describe_request(request), "", *lines, "", *notes])

@@ -18,7 +18,7 @@ def served_view(figures: Mapping[str, Any]) -> RenderableType:
     title = f"{figures['model']} ({figures['quant']}, {quantity(figures['file_bytes'], 'B')}) on {figures['server']}"
     sizes = f"{request['prompt_tokens']:,} prompt tokens, {request['new_tokens']:,} new"
     phases = {name.capitalize(): figures[name] for name in ("prefill", "decode") if figures[name]}
-    notes = [f"Estimated for {figures['machine']}: {figures['basis']}.", *figures["remarks"]]
+    notes = [f"The estimate is for {figures['machine']}, {figures['basis']}.", *figures["remarks"]]
     return Group(
         Text(printable(title), "bold"),
         Text(printable(f"{sizes}; shape from {figures['shape_source']}")),
@@ -46,8 +46,8 @@ def _table(figures: Mapping[str, Any], phases: Mapping[str, Any]) -> Table:
     add_time("First token", **figures["first_token_s"])
     for name, phase in phases.items():
         measured, estimated = phase["measured"], phase["estimated"]
-        rates = (f"{each['tokens_per_s']:,.1f} tokens/s" for each in (measured, estimated))
-        table.add_row(name, *rates, _gap(measured["seconds"], estimated["seconds"]), estimated["limit"])
+        rates = (f"{each['tokens_per_s']:,.1f}" for each in (measured, estimated))
+        table.add_row(f"{name}, tokens/s", *rates, _gap(measured["seconds"], estimated["seconds"]), estimated["limit"])
     add_time("Whole answer", **figures["total_s"])
     return table
 

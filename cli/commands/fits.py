@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import Annotated
@@ -41,7 +42,7 @@ def command(
     top: Annotated[
         int | None,
         typer.Option(
-            min=0, help="Keep this many rows; 0 keeps all.", show_default="all; in a long table, each machine's first"
+            min=0, help="Keep this many rows; 0 keeps all.", show_default="all; on a screen, each machine's first"
         ),
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
@@ -71,7 +72,7 @@ def command(
     if fitting or min_rate is not None:
         rows = [row for row in rows if row["fits"] and row["decode_tokens_per_s"] >= (min_rate or 0)]
     total, kept = len(rows), "first"
-    if top is None and not (as_csv or as_json) and total > _TABLE_ROWS:
+    if top is None and not (as_csv or as_json) and sys.stdout.isatty() and total > _TABLE_ROWS:
         kept = "first for each machine"
         firsts = {row["machine"]: row for row in reversed(rows)}
         rows = [row for row in rows if row is firsts[row["machine"]] or row["basis"] == "measured"]
@@ -88,7 +89,7 @@ def command(
 
         from ...viz.estimates import fits_table
 
-        typer.echo(fits_table(rows, request, shutil.get_terminal_size().columns))
+        typer.echo(fits_table(rows, request, shutil.get_terminal_size((132, 24)).columns))
         if len(rows) < total:
             typer.echo(f"These are the {kept} of {total:,} rows by {sort}; --top 0 shows all.")
 

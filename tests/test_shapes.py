@@ -1,0 +1,158 @@
+"""Model shapes: the catalogue against its sources, and GGUF headers, config.json and TOML files."""
+
+import json
+import re
+from dataclasses import replace
+
+import gguf
+import pytest
+import tomli_w
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import FIXTURES, ROOT, cutaway, shared
+
+from cutaway.cli.estimating import shape_named
+from cutaway.trace import Request, TraceError, estimate, find_shape
+from cutaway.trace.models import shipped_model_ids
+from cutaway.trace.shape_fields import FIELDS, fields_of
+from cutaway.trace.storage import vector_parameters
+
+SAMPLE = ROOT / "tests" / "samples" / "model-v1.toml"
+# The sizes in each publisher's config.json.
+CONFIGS = {
+    "llama3.1-8b": {
+        **{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+        **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "rope_scaling": None},
+    },
+    "qwen3-30b-a3b": {
+        **{"model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48},
+        **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "sliding_window": None},
+    },
+    "gemma3-12b": {
+        "model_type": "gemma3",
+        "text_config": {
+            **{"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48},
+            **{"num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024},
+        },
+    },
+    "qwen3.6-35b-a3b": {
+        "text_config": {
+            **{"model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 40, "vocab_size": 248320},
+            **{"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "full_attention_interval": 4},
+            **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4},
+            **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "mtp_num_hidden_layers": 1},
+            **{"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},
+            "shared_expert_intermediate_size": 512,
+        },
+    },
+}
+_JUNK = st.one_of(st.integers(-2, 2**40), st.floats(), st.text(max_size=4), st.booleans(), st.lists(st.integers(0, 3)))
+
+
+@pytest.fixture(autouse=True)
+def own_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTAWAY_CONFIG", str(tmp_path))
+
+
+def test_the_catalogue_has_the_published_sizes():
+    for name, published in json.loads(shared("hardware/models.json").read_text()).items():
+        shape = find_shape(name)
+        assert find_shape(published["tokenwalk_id"] or name) == shape
+        assert shape.parameters + vector_parameters(shape) == pytest.approx(published["params_computed"], rel=2e-3)
+        assert (shape.layer_kinds, shape.max_context) == (published["layer_kinds"], published["max_context"])
+        read = estimate(find_shape(name, bits=16), "b200").plan.work
+        products = read.demand.flops_per_token[~read.in_prefill] @ read.repeats[~read.in_prefill] / 127
+        assert products / 2 == pytest.approx(published["active_params_computed"], rel=2e-3), name
+
+
+def test_every_shape_links_its_source():
+    assert all(find_shape(name).source.startswith("https://") for name in shipped_model_ids())
+
+
+@pytest.mark.parametrize("name", ["llama256-q4_k_m", "gemma3", "qwen2-qkv", "qwen35-merged", "granitemoe"])
+def test_a_gguf_header_gives_the_real_formats(name):
+    tensors = gguf.GGUFReader(FIXTURES / f"{name}.gguf").tensors
+    shape = shape_named(str(FIXTURES / f"{name}.gguf"))
+    assert shape.file_bytes == sum(int(each.n_bytes) for each in tensors)
+    formats = {each.name.removesuffix(".weight"): each.tensor_type.name for each in tensors}
+    named = [key for key in shape.storage if key in formats]
+    assert len(named) > 5 and all(shape.storage[key].format == formats[key] for key in named)
+
+
+def test_a_token_reads_a_dense_file_once():
+    tensors = {each.name: each for each in gguf.GGUFReader(FIXTURES / "llama256-q4_k_m.gguf").tensors}
+    table = tensors["token_embd.weight"]
+    unread = int(table.n_bytes) * ("output.weight" in tensors) - table.data[0].nbytes
+    figures = json.loads(cutaway("estimate", "-m", FIXTURES / "llama256-q4_k_m.gguf", "--json").stdout)
+    assert figures["weight_bytes_per_token"] == sum(int(each.n_bytes) for each in tensors.values()) - unread
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_gives_the_catalogues_shape(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    ours, listed = find_shape(tmp_path, quant="F16"), find_shape(name)
+    assert ours.parameters == pytest.approx(listed.parameters, rel=1e-4)  # Gemma's config pads its vocabulary
+    for key in ("layer_kinds", "window", "kv_heads", "head_size", "active_experts", "qk_norm", "mtp", "tied"):
+        assert getattr(ours, key) == getattr(listed, key), key
+
+
+def test_a_users_model_is_found_by_its_name(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "mine.toml").write_bytes(SAMPLE.read_bytes())
+    shape = find_shape("mine")
+    layer = 2 * 2048 * 2048 + 2 * 2048 * 512 + 3 * 2048 * 8192
+    assert (shape.parameters, shape.layer_kinds) == (24 * layer + 32_000 * 2048, "SSSA" * 6)
+    assert find_shape("mine:Q5_K_M").file_bytes == 1.1e9
+
+
+@pytest.mark.parametrize("name", ["qwen3.6-35b-a3b", "gpt-oss-20b", "gemma3-4b", "gpt3-175b", "granite-1b-a400m"])
+def test_a_shape_survives_being_written_as_toml(name, tmp_path):
+    shape = find_shape(name, bits=5)
+    (tmp_path / "m.toml").write_text(tomli_w.dumps(fields_of(shape)))
+    assert replace(find_shape(tmp_path / "m.toml", bits=5), source=shape.source) == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("m.toml", "layers = 2\nwidth = 64\nheads = 4\nffn = 8", "`vocab` is missing"),
+        ("m.toml", "layerz = 2", "Did you mean layers"),
+        ("m.toml", 'layers = "two"', "`layers` must be a whole number"),
+        ("m.toml", "version = 2", "Upgrade Cutaway"),
+        ("m.toml", "layers = = 2", "not valid TOML"),
+        ("config.json", '{"model_type": "mamba"}', "don't cover `model_type` 'mamba'"),
+        ("config.json", '{"model_type": "llama"}', "`hidden_size` is missing"),
+        ("config.json", "[]", "not a Hugging Face config.json"),
+        ("config.json", "{", "not valid JSON"),
+    ],
+)
+def test_a_bad_file_names_the_field(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(TraceError, match=re.escape(message)):
+        find_shape(tmp_path / name)
+
+
+def _estimates_or_refuses(path):
+    try:
+        result = estimate(find_shape(path), "b200", Request(prompt_tokens=4, new_tokens=2))
+    except TraceError as error:
+        assert str(error).endswith(".")
+    else:
+        assert result.weight_bytes_per_token > 0 and (not result.memory.fits or result.decode_tokens_per_s > 0)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(st.sampled_from(FIELDS), _JUNK, min_size=1, max_size=2))
+def test_any_toml_is_estimated_or_refused(tmp_path_factory, changes):
+    path = tmp_path_factory.getbasetemp() / "any.toml"
+    path.write_text(tomli_w.dumps(fields_of(find_shape("qwen3.5-0.8b")) | changes), "utf-8")
+    _estimates_or_refuses(path)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(list(CONFIGS["qwen3.6-35b-a3b"]["text_config"])), st.none() | _JUNK)
+def test_any_config_is_estimated_or_refused(tmp_path_factory, key, value):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    path.write_text(json.dumps(CONFIGS["qwen3.6-35b-a3b"]["text_config"] | {key: value}))
+    _estimates_or_refuses(path)
