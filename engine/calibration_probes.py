@@ -66,7 +66,9 @@ class Workshop:
 
     def _copies(self, tokens: int) -> int:
         """Most for one token, where a call is short and decode's estimate rests on it."""
-        return 1 if self.sparing or tokens > 8 else 8 if tokens == 1 else 2
+        if tokens == 1:
+            return 3 if self.sparing else 8
+        return 1 if self.sparing or tokens > 8 else 2
 
     def _projection(self, benchmark: Benchmark) -> Iterator[Probe]:
         shapes = [matrix_shape(benchmark.format, *each) for each in MATRICES[: 3 if self.sparing else None]]

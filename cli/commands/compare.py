@@ -104,6 +104,8 @@ def command(
         )
     if save_machine is not None:
         _refuse(context, "--save-machine", "draft")
+        if tokens == 1:
+            raise typer.BadParameter("A profile needs a time for decode, so at least two new tokens. Raise -n.")
     servers.check_name(save_machine)
     chosen = Sampling(temperature, top_k, top_p)
     trace = compare_answer(
