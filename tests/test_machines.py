@@ -49,7 +49,8 @@ def test_the_catalogue_has_the_published_specifications():
         for row in csv.DictReader(file):
             machine = find_machine(row["id"])
             for key in ("memory_gb", "usable_gb", "bandwidth_gb_s", "fp16_tflops"):
-                assert not row[key] or getattr(machine, key) == float(row[key]), (row["id"], key)
+                halved = key == "fp16_tflops" and row["id"] in ("rtxa6000", "rtx6000ada", "l40s")  # to GeForce's basis
+                assert not row[key] or getattr(machine, key) * (1 + halved) == float(row[key]), (row["id"], key)
 
 
 def test_a_backend_changes_the_factors_and_not_the_hardware():

@@ -205,8 +205,13 @@ class Estimate:
         largest = max((each.shape.file_bytes for each in machine.measurements), default=0)
         if machine.calibrated_on and 0 < _FAR_LARGER * largest < self.shape.file_bytes:
             caveats.append(
-                f"It was calibrated on a model {self.shape.file_bytes / largest:,.0f} times smaller, which overhead and "
-                "the processor's cache affect more. Calibrate on a larger one."
+                f"It was calibrated on a model {self.shape.file_bytes / largest:,.0f} times smaller, which overhead "
+                "and the processor's cache affect more. Calibrate on a larger one."
+            )
+        if self.shape.experts and self.shape.quant.endswith(" bits"):
+            caveats.append(
+                "The size is spread evenly over the weights. A file that keeps more bits outside its experts decodes "
+                "more slowly: give the GGUF file for its real formats."
             )
         if parts := [part for part, applies in unchecked.items() if applies and self.memory.fits]:
             caveats.append(f"No published measurement in the fit has {' or '.join(parts)}; expect a larger error.")

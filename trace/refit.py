@@ -67,6 +67,8 @@ class Report(NamedTuple):
     deep: list[Benchmark]
     deep_unfitted: np.ndarray
     deep_fitted: np.ndarray  # by the shipped factors, which have
+    deltanet: list[Benchmark]
+    deltanet_unfitted: np.ndarray
 
 
 def benchmarks(filename: str) -> list[Benchmark]:
@@ -172,7 +174,9 @@ def refit() -> Report:
     left_out = leave_each_machine_out(published)
     errors = {family: _typical_error(family, published, left_out)._asdict() for family in BACKEND_OF}
     factors = {"version": 1, "effects": effects, "errors": errors, "calibrated": _laptop(effects)}
-    return Report(factors, published, left_out, deep, predict(shallow, deep), predict(effects, deep))
+    deltanet = benchmarks("benchmarks_deltanet.csv")
+    at_depth = deep, predict(shallow, deep), predict(effects, deep)
+    return Report(factors, published, left_out, *at_depth, deltanet, predict(effects, deltanet))
 
 
 def _typical_error(family: str, rows: Sequence[Benchmark], left_out: np.ndarray) -> TypicalError:

@@ -45,13 +45,16 @@ machine the fit is made again from scratch without any of that machine's measure
 
 ## How far to trust these figures
 
-- Ten variants of the model were scored on these same rows, starting from ideas that seven earlier variants had
-  suggested. That makes the medians somewhat optimistic. The ten ranged from 6.7% to 7.4% for decode and from 8.4% to
+- Twelve variants of the model were scored on these same rows, starting from ideas that seven earlier variants had
+  suggested. That makes the medians somewhat optimistic. The twelve ranged from 5.9% to 7.4% for decode and from 8.4% to
   12.2% for prefill.
 - {apple} of the rows are Apple's, which are the easiest, and {llama} are Llama 2 7B.
 - Builds span 2023 to 2026, and one machine's prefill can be several times faster on a later build. The model doesn't
   know the build, and that accounts for its largest misses.
-- No row has DeltaNet layers, speculation, a quantised cache, or layers in system memory. Those follow from counting.
+- No fitted row has DeltaNet layers, speculation, a quantised cache, or layers in system memory. Those follow from
+  counting. The DeltaNet line above is one file, Qwen3.6 35B-A3B, on a machine whose other measurements are in the fit.
+  It takes that file to be Q8_0 outside its experts; with its size spread evenly, decode comes out up to a third too
+  fast. Prefill is too fast in all three rows.
 - The depth table has two machines. Its line above comes from factors that never saw it, with attention running like
   any other product. The shipped factors then take `attention_speed` and `cache_speed`, and nothing else, from it.
   That brings its medians to {deep_fitted}, which is a fit and no test.
@@ -109,6 +112,9 @@ def headline_table(report: Report) -> str:
         "Without Apple": _scores(rows, errors, lambda row: not _is_apple(row)),
         "At depths of 8,192 and 32,768, unfitted": _scores(
             report.deep, errors_of(report.deep, report.deep_unfitted), lambda row: True
+        ),
+        "With DeltaNet layers, unfitted": _scores(
+            report.deltanet, errors_of(report.deltanet, report.deltanet_unfitted), lambda row: True
         ),
         "The rows that TokenWalk estimates": _scores(rows, errors, shared),
         "TokenWalk on those, as published": _scores(rows, theirs, shared),
