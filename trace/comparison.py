@@ -179,9 +179,11 @@ def _phase(name: str, counted: Trace, estimate: Trace, machine: CostModel) -> Ph
     lines, kinds = [], _KIND_NUMBERS[counted.table["name"]]
     for kind in np.unique(kinds):
         rows = kinds == kind
-        totals = (replace(each, table=each.table[rows]).totals() for each in (counted, estimate))
+        real, expected = (replace(each, table=each.table[rows]).totals() for each in (counted, estimate))
         label = KIND_OF[NAMES[counted.table["name"][rows.argmax()]]]
-        lines.append(Line(label, *totals, Split(*charged[:, rows].sum(axis=1).tolist()), float(stalls[rows].sum())))
+        lines.append(
+            Line(label, real, expected, Split(*charged[:, rows].sum(axis=1).tolist()), float(stalls[rows].sum()))
+        )
     whole, nothing = counted.totals(), Totals(0, 0, 0, 0, 0, 0, 0.0)
     outside = nothing._replace(seconds=max(counted.seconds - whole.seconds, 0.0))
     lines.append(Line(PYTHON, outside, nothing._replace(seconds=python), Split(0.0, 0.0, python), stalls_between))
@@ -215,8 +217,8 @@ def _expert_use(trace: Trace) -> ExpertUse | None:
     experts, chosen = trace.shape.experts, trace.shape.active_experts
     tokens, loads = np.array([len(each) for each in routed]), [np.bincount(each.ravel()) for each in routed]
     distinct, busiest = [np.count_nonzero(load) for load in loads], sum(load.max() for load in loads)
-    means = (float(np.mean(each)) for each in (tokens, distinct, expected_experts(experts, chosen, tokens)))
-    return ExpertUse(experts, chosen, *means, float(busiest / tokens.sum()))
+    figures = tokens, distinct, expected_experts(experts, chosen, tokens), busiest / tokens.sum()
+    return ExpertUse(experts, chosen, *(float(np.mean(each)) for each in figures))
 
 
 def _stalls(counted: Trace, estimate: Trace) -> tuple[np.ndarray, float]:

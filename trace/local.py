@@ -7,9 +7,8 @@ operands in the processor's cache, and with them streaming from memory. A real o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +134,7 @@ class LocalMachine:
     kernels: str
     threads: int
     memory: Memory
-    timings: dict[Benchmark, Sequence[Point]]
+    timings: Mapping[Benchmark, Sequence[Point]]
     busy: bool = False  # other programs disturbed the micro-benchmarks
 
     def __repr__(self) -> str:
@@ -153,7 +152,7 @@ class LocalMachine:
     def bandwidth(self) -> float:
         return max(self.memory.rates[-1], self.memory.plain_rate)
 
-    @cached_property
+    @property
     def compute(self) -> float:
         """Of the format that most of the weights have, on the largest batch."""
         largest = max(next(points for each, points in self.timings.items() if each.kind in PRODUCTS))
