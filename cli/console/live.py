@@ -1,0 +1,147 @@
+"""A run of the engine that goes forward only when the page asks, so that a pause or a closed tab stops it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ...engine import Generation, Model, Sampling, Session, Token
+from ...engine.deltanet import DeltaState
+from ...engine.generation import make_drafter
+from ...engine.sampling import Candidates
+from ...engine.speculation import Guess, ModelDrafter, MtpDrafter
+from ...trace import Trace
+from ...viz.console.room import Room
+from ...viz.console.scene import Load, Scene
+from ..this_machine import calibrated
+from . import scenes
+from .replay import Replay, sampling_stages
+from .setup import MOST_LIVE_TOKENS, Setup, SetupError
+
+_LONGEST_WAIT = 0.25  # seconds of work before the page gets what there is
+
+
+@dataclass(frozen=True)
+class _Dictated(Sampling):
+    """Follows a given text for as long as that lasts."""
+
+    text: tuple[int, ...] = ()
+
+    def candidates(self, logits: np.ndarray, history: Sequence[int] = ()) -> Candidates:
+        if len(history) < len(self.text):
+            return Candidates.certain(self.text[len(history)])
+        return super().candidates(logits, history)
+
+
+class _Steered(Generation):
+    """An answer whose start is dictated. The drafter isn't told, so its guesses stay its own."""
+
+    forced: Sequence[int] = ()
+
+    def _settle(self, text: list[int], guesses: list[Guess], logits: np.ndarray) -> list[Token]:
+        free = self.sampling
+        self.sampling = _Dictated(**vars(free), text=(*self.prompt_ids, *self.forced))
+        try:
+            return super()._settle(text, guesses, logits)
+        finally:
+            self.sampling = free
+
+
+class LiveRun:
+    def __init__(
+        self, model: Model, draft: Model | str | None, setup: Setup, load_seconds: float | None, cache: str | None
+    ) -> None:
+        if not 1 <= setup.tokens <= MOST_LIVE_TOKENS:
+            raise SetupError(f"The console runs answers of 1 to {MOST_LIVE_TOKENS:,} tokens, not {setup.tokens:,}.")
+        session = Session(model, chunk=setup.chunk, cache_format=cache)
+        self.answer = _Steered(
+            session,
+            model.prompt_ids(setup.prompt, setup.raw),
+            setup.tokens,
+            setup.sampling(),
+            seed=setup.seed,
+            drafter=make_drafter(draft, session),
+            draft_tokens=4 if setup.draft_tokens is None else setup.draft_tokens,
+        )
+        if forced := setup.forced_ids:
+            self.answer.forced = model.check_ids(forced)
+        self._most_tokens, self._load_seconds = setup.tokens, load_seconds
+        self._choices: list[
+            dict[str, Any]
+        ] = []  # how each token was chosen: a vocabulary of logits is too much to keep
+        self._replay = Replay(model, session.cache_format)
+        self._machine_memory, self._own_memory = psutil.virtual_memory(), psutil.Process().memory_info().rss
+        self.advance(max(len(forced), 1), patient=True)
+
+    def advance(self, tokens: int, sampling: Sampling | None = None, patient: bool = False) -> None:
+        """Write so many more tokens, and finish their round. Unless `patient`, a slow model stops short."""
+        answer, started = self.answer, perf_counter()
+        wanted, answer.sampling = len(answer.ids) + tokens, sampling or answer.sampling
+        for token in answer:
+            stages = sampling_stages(answer.session.model, answer.sampling, token.logits, token.id)
+            self._choices.append(stages | {"dictated": len(answer.ids) <= len(answer.forced)})
+            enough = len(answer.ids) >= wanted or (not patient and perf_counter() - started > _LONGEST_WAIT)
+            if enough and token.origin != "accepted":
+                break
+        self.scene = self._scene()
+
+    def _scene(self) -> Scene:
+        answer, trace = self.answer, self.answer.trace
+        cost = self.scene.cost if hasattr(self, "scene") else calibrated(trace)
+        endings = {"length": "It stopped at the limit on tokens.", "context": "It stopped: the context is full."}
+        remarks = [endings[answer.stop_reason]] if answer.stop_reason in endings else []
+        if getattr(cost, "busy", False):
+            remarks.append("Other programs were busy while this machine was calibrated, so the estimate is rough.")
+        return scenes.counted(
+            trace,
+            cost,
+            self._room(trace),
+            source="live",
+            measured="operations",
+            load=Load(self._load_seconds, None) if self._load_seconds else None,
+            tokens_to_come=0 if answer.stop_reason else self._most_tokens - len(answer.ids),
+            remarks=tuple(remarks),
+            extras={"has_values": True},
+        )
+
+    def _room(self, trace: Trace) -> Room:
+        """The caches and states are counted from the arrays that the engine holds."""
+        session, drafter = self.answer.session, self.answer.drafter
+        sessions = [session, *([drafter.session] if isinstance(drafter, ModelDrafter) else [])]
+        states = [state for each in sessions for state in each.states]
+        states += [drafter.cache] if isinstance(drafter, MtpDrafter) else []
+        machine = self._machine_memory
+        others = max(machine.total - machine.available - self._own_memory, 0)
+        return scenes.formula_room(trace, session.model.shape)._replace(
+            basis="counted",
+            weights=sum(each.model.shape.file_bytes for each in sessions),
+            cache=sum(state.nbytes for state in states if not isinstance(state, DeltaState)),
+            state=sum(state.nbytes for state in states if isinstance(state, DeltaState)),
+            other_programs=others,
+            capacity=machine.total,
+            available=machine.total - others,
+            positions=tuple(getattr(state, "capacity", 0) for state in session.states),
+            layer_state=next((state.nbytes for state in session.states if isinstance(state, DeltaState)), 0),
+        )
+
+    def values(self, kind: str, arguments: list[str]) -> dict[str, Any]:
+        """Real numbers from inside the model, worked out again when they are asked for."""
+        replay = self._replay
+        replay.trace = self.scene.trace
+        match (
+            kind,
+            [int(each) if each.removeprefix("-").isdecimal() and len(each) < 12 else each for each in arguments],
+        ):
+            case "values", [int(index)]:
+                return replay.tensors(index)
+            case "keys", [int(position)]:
+                return replay.keys(position)
+            case "matrix", [int(index), int(layer), str(name), int(row), int(column)]:
+                return replay.matrix(index, layer, name, row, column)
+            case "token", [int(position)]:
+                place = position - len(self.answer.prompt_ids)
+                return replay.token(position) | ({"choice": self._choices[place]} if place >= 0 else {})
+        raise LookupError(f"There is nothing at {kind}/{'/'.join(arguments)}.")

@@ -1,0 +1,197 @@
+"""The values inside a pass. A run keeps none, so that its timings stay true; a second session repeats its passes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...engine import Hook, Model, Sampling, Session, Step
+from ...engine.inner_values import inner_values
+from ...engine.kernels.operands import Matrix
+from ...engine.kernels.reference import softmax
+from ...engine.sampling import largest
+from ...trace import Pass, Trace
+from ...viz.text import token_label
+from ...weights import weight_anatomy
+
+Json = dict[str, Any]
+
+# How much of a tensor the page gets.
+_ROWS, _COLUMNS = 8, 32
+_MATRIX_ROWS, _MATRIX_COLUMNS = 16, 32
+_CANDIDATES, _LENS_TOKENS, _ATTENDED = 10, 3, 32
+_WATCHED = 64  # tokens of one pass whose attention, keys and streams are kept at a time
+
+
+def _named(model: Model, token: int) -> Json:
+    return {"id": int(token), "label": token_label(model.tokenizer.piece(int(token)))}
+
+
+def sampling_stages(model: Model, sampling: Sampling, logits: np.ndarray, chosen: int) -> Json:
+    """The likeliest candidates and the chosen one, with each one's probability after each stage. None is dropped."""
+    shown = list(dict.fromkeys([*largest(logits, _CANDIDATES).tolist(), chosen]))
+    stages = []
+    for name, candidates in sampling.stages(logits):
+        places = np.flatnonzero(np.isin(candidates.ids, shown))
+        kept = dict(zip(candidates.ids[places].tolist(), candidates.probabilities[places].tolist(), strict=True))
+        rest = max(1 - sum(kept.values()), 0) if len(kept) < len(candidates.ids) else None
+        stages.append({"name": name, "kept": len(candidates.ids), "chances": [*map(kept.get, shown)], "rest": rest})
+    candidates = [_named(model, token) | {"logit": logits[token]} for token in shown]
+    return {"candidates": candidates, "stages": stages, "sampling": vars(sampling)}
+
+
+def _corner(values: np.ndarray, last_columns: bool = False) -> Json:
+    """The last tokens' first values, and a summary of them all."""
+    rows = values.reshape(len(values), -1)[-_ROWS:]
+    finite = values[np.isfinite(values)].astype(float)
+    summary = {"least": finite.min(), "most": finite.max(), "rms": np.sqrt(np.mean(finite**2))} if finite.size else {}
+    corner = rows[:, -_COLUMNS:] if last_columns else rows[:, :_COLUMNS]
+    return {"corner": corner.astype(np.float32)} | {key: float(f"{value:.4g}") for key, value in summary.items()}
+
+
+@dataclass
+class _Seen:
+    """What is kept of one pass. The first three have an entry for each layer, and a row for each watched token."""
+
+    attention: dict[int, np.ndarray] = field(default_factory=dict)  # [T, S], the mean over the heads
+    cached: dict[int, np.ndarray] = field(default_factory=dict)  # [T, 2, K, D]
+    streams: dict[int, np.ndarray] = field(default_factory=dict)  # [T, W]
+    tensors: dict[int, dict[str, Json]] = field(default_factory=dict)
+    products: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, int | None]] = field(default_factory=dict)
+
+
+class Replay:
+    trace: Trace
+
+    def __init__(self, model: Model, cache_format: str) -> None:
+        self._model, self._session = model, Session(model, cache_format=cache_format, record=False)
+        self._next_pass = 0
+        self._latest: dict[tuple[int, int], _Seen] = {}
+
+    def _passes(self) -> list[Pass]:
+        return [each for each in self.trace.passes if each.model == "target" and each.phase != "rollback"]
+
+    def _pass(self, index: int) -> Pass:
+        if found := [each for each in self._passes() if each.index == index]:
+            return found[0]
+        raise LookupError("Values are worked out for the model's own passes, and not for a draft's or a rollback.")
+
+    def _feed(self, this: Pass, logits: int = 0, hooks: tuple[Hook, ...] = ()) -> None:
+        session, self._next_pass = self._session, 0  # should it fail, the next replay starts afresh
+        session.rewind(this.position)
+        session.record_afresh()
+        session.run.hooks = hooks
+        try:
+            session.feed(this.ids, this.phase, logits, tentative=this.phase == "verify")
+        finally:
+            session.run.hooks = ()
+        self._next_pass = this.index + 1
+
+    def _watch(self, this: Pass, row: int = -1) -> tuple[_Seen, int]:
+        """Run a pass again, exactly as it ran, and return what was seen with the place of `row` in that."""
+        row %= this.tokens
+        end = this.tokens - (this.tokens - 1 - row) // _WATCHED * _WATCHED
+        rows = slice(max(end - _WATCHED, 0), end)
+        if (this.index, end) not in self._latest:
+            if self._next_pass > this.index:  # DeltaNet can't go back, and then everything is read again
+                self._next_pass = this.index if self._session.rewind(this.position) == this.position else 0
+            for earlier in self._passes():
+                if self._next_pass <= earlier.index < this.index:
+                    self._feed(earlier)
+            seen = _Seen()
+            self._feed(this, this.logits, (Hook("*", look=lambda step: self._keep(seen, step, rows)),))
+            self._latest = dict([*self._latest.items()][-2:]) | {(this.index, end): seen}
+        return self._latest[this.index, end], row - rows.start
+
+    def _keep(self, seen: _Seen, step: Step, rows: slice) -> None:
+        name, layer, output = step.site.name, step.site.layer, step.output
+        tensors = seen.tensors.setdefault(layer, {})
+        tensors[name] = _corner(output)
+        if name == "attention":
+            inner = inner_values(self._model, step, ("scores", "weights"), rows)
+            seen.attention[layer] = inner["weights"].mean(axis=0)
+            tensors |= {f"attention.{key}": _corner(value[0], last_columns=True) for key, value in inner.items()}
+        elif name == "cache_write":
+            seen.cached[layer] = output[rows].astype(step.inputs["cache"].dtype).astype(np.float32)
+        elif name == "ffn_residual":
+            seen.streams[layer] = output[rows].copy()
+        elif name == "router":
+            tensors[name] = _corner(scores := step.inner["scores"])
+            seen.products[layer, name] = step.inputs["x"][-1].copy(), scores[-1].copy(), None
+        elif step.operation.kind == "projection":
+            seen.products[layer, name] = step.inputs["x"][-1].copy(), output[-1].copy(), None
+        elif step.operation.kind == "expert_projection":  # the last token's first expert
+            inputs = step.inputs
+            seen.products[layer, name] = inputs["x"][-1, 0].copy(), output[-1, 0].copy(), int(inputs["experts"][-1, 0])
+
+    def _reading(self, position: int) -> tuple[_Seen, int]:
+        """The pass that read a token for good: an earlier one may have had a rejected draft in its place."""
+        known = len(self.trace.notes["prompt_ids"]) + len(self.trace.notes["ids"]) - 1
+        covering = [each for each in self._passes() if each.position <= position < each.position + each.tokens]
+        if not covering or position >= known:
+            raise LookupError("No pass has read this token, so it has no keys or values.")
+        return self._watch(covering[-1], position - covering[-1].position)
+
+    def tensors(self, index: int) -> Json:
+        return {"layers": self._watch(self._pass(index))[0].tensors}
+
+    def keys(self, position: int) -> Json:
+        seen, row = self._reading(position)
+        return {"layers": {layer: {"keys": kv[row, 0], "values": kv[row, 1]} for layer, kv in seen.cached.items()}}
+
+    def token(self, position: int) -> Json:
+        """How the model came to the token at `position`, from the one before it."""
+        if position < 1:
+            raise LookupError("Nothing comes before the first token, so the model never predicts it.")
+        seen, row = self._reading(position - 1)
+        token = [*self.trace.notes["prompt_ids"], *self.trace.notes["ids"]][position]
+        with self._session.one_pass("prefill", 0, (), 0):
+            streams = np.stack([stream[row] for stream in seen.streams.values()])
+            logits = self._model.transformer.predict(self._session.run, streams)
+        lens = [
+            {
+                "layer": layer,
+                "chosen": float(chances[token]),
+                "top": [_named(self._model, t) | {"chance": float(chances[t])} for t in largest(chances, _LENS_TOKENS)],
+            }
+            for layer, chances in zip(seen.streams, softmax(logits), strict=True)
+        ]
+        attention: dict[int | str, np.ndarray] = {layer: each[row] for layer, each in seen.attention.items()}
+        if attention:
+            attention["all"] = np.mean(list(attention.values()), axis=0)
+        strongest = {key: largest(weights[:position], _ATTENDED) for key, weights in attention.items()}
+        return {
+            "lens": lens,
+            "attention": {key: {"positions": at, "weights": attention[key][at]} for key, at in strongest.items()},
+            "choice": sampling_stages(self._model, Sampling(temperature=1), logits[-1], token) | {"prompt": True},
+        }
+
+    def matrix(self, index: int, layer: int, name: str, row: int, column: int) -> Json:
+        """A window on a matrix, the dot product of one row with the pass's last token, and one weight's bits."""
+        whole = self._model.matrix(name, layer)
+        if not (0 <= row < whole.outputs and 0 <= column < whole.inputs):
+            raise LookupError(f"Choose a row from 0 to {whole.outputs - 1} and a column from 0 to {whole.inputs - 1}.")
+        x, y, expert = self._watch(self._pass(index))[0].products.get((layer, name), (None, None, None))
+        matrix = whole if expert is None else whole.expert(expert)
+        top, left = row - row % _MATRIX_ROWS, column - column % _MATRIX_COLUMNS
+        columns, weights = slice(left, left + _MATRIX_COLUMNS), matrix.rows(np.array([row]))[0]
+        found = {
+            "expert": expert,
+            "top": top,
+            "left": left,
+            "window": matrix.rows(np.arange(top, min(top + _MATRIX_ROWS, matrix.outputs)))[:, columns],
+            "weight": self._anatomy(matrix, row, column, expert or 0),
+        }
+        if x is None or y is None:  # the embedding table is looked up, and a chunk may skip the output head
+            return found
+        bias = None if matrix.bias is None else float(matrix.bias[row])
+        terms = weights * x
+        dot = {"input": x[columns], "terms": terms[columns], "sum": float(terms.sum(dtype=float)) + (bias or 0)}
+        return found | {"dot": dot | {"bias": bias, "engine": float(y[row]), "flops": 2 * matrix.inputs}}
+
+    def _anatomy(self, matrix: Matrix, row: int, column: int, expert: int) -> Json:
+        tensor = self._model.file.tensors[matrix.name]
+        if tensor.shape[-2:] != matrix.shape[-2:] and len(tensor.shape) > 1:  # cut from a fused tensor: find the row
+            stored = tensor.data.reshape(-1, tensor.shape[-2], matrix.stored.shape[-1])[expert]
+            row = int((stored == matrix.row_bytes(row)).all(axis=1).argmax())
+        return weight_anatomy(self._model.file, matrix.name, row, column, expert)

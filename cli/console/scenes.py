@@ -1,0 +1,168 @@
+"""Makes a scene from each of the console's sources: a what-if, a run of our engine, and a saved or server's trace."""
+
+import shlex
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import trace as traces
+from ...trace import CostModel, Estimate, Machine, ModelShape, Request, Seconds, Trace
+from ...trace.alternatives import Alternative, nearest
+from ...trace.exports import timing
+from ...trace.local import LocalMachine
+from ...trace.machines import machine_ids
+from ...trace.memory import Memory
+from ...trace.record import ROW
+from ...trace.request import MOST_TOKENS
+from ...viz.console.room import Room, estimated_room
+from ...viz.console.scene import Hardware, Load, Scene
+from .setup import SetupError
+
+MOST_PASSES = 6000  # the overview lists each
+_SETTING_OF = {"-m": "shape", "-p": "prompt_tokens", "-n": "new_tokens"}
+
+
+def _hardware(cost: CostModel) -> Hardware:
+    if isinstance(cost, LocalMachine):
+        return Hardware(cost.name, "cpu", f"CPU, {cost.threads} thread{'s' * (cost.threads > 1)}")
+    if isinstance(cost, Machine):
+        processor = f"CPU, {cost.cpu_cores} cores" if cost.kind == "cpu" else f"GPU, {cost.backend}"
+        return Hardware(cost.name, cost.kind, processor, cost.link_gb_s * 1e9 or None)
+    return Hardware(cost.name, "unified", "Processor")
+
+
+def what_if(estimate: Estimate) -> Scene:
+    request, machine, memory = estimate.request, estimate.machine, estimate.memory
+    passes = request.prefill_tokens / request.chunk + request.rounds * (request.drafts + 2 if request.draft else 1)
+    if estimate.fits and passes > MOST_PASSES:
+        raise SetupError(
+            f"That is about {passes:,.0f} passes, and the console draws up to {MOST_PASSES:,}. "
+            "Ask for a shorter answer or larger chunks, or use `cutaway estimate`."
+        )
+    remarks = estimate.caveats()
+    if speedup := estimate.speedup:
+        verdict = "helps" if speedup > 1 else "hurts"
+        remarks.insert(0, f"The draft {verdict}: it writes at {speedup:.2f} times the speed without one.")
+    nothing = Trace("estimated", np.empty(0, ROW), (), shape=estimate.shape)
+    return Scene(
+        source="what-if",
+        trace=traces.estimate_trace(estimate.shape, request) if estimate.fits else nothing,
+        shape=estimate.shape,
+        cost=replace(machine, host_layers=memory.layers_in_system_memory),
+        measured="nothing",
+        hardware=_hardware(machine),
+        room=estimated_room(estimate.shape, request, memory),
+        prompt_tokens=request.depth + request.prompt_tokens,
+        new_tokens=request.new_tokens,
+        load=Load(None, estimate.load_s) if request.cold and estimate.fits else None,
+        headline={
+            "first_token": estimate.first_token_s,
+            "prefill_rate": estimate.prefill_tokens_per_s,
+            "decode_rate": estimate.decode_tokens_per_s,
+            "total": estimate.total_s,
+        }
+        if estimate.fits
+        else {},
+        remarks=tuple(remarks),
+        extras={"problem": estimate.problem, "alternatives": [_alternative(each) for each in nearest(estimate)]},
+    )
+
+
+def _alternative(alternative: Alternative) -> dict[str, Any]:
+    """Its command-line options become changes to the set-up."""
+    words = shlex.split(alternative.options)
+    changes = {_SETTING_OF.get(flag, flag[2:]): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    if alternative.estimate.request.draft is None:
+        changes["drafter"] = ""
+    return alternative.to_json() | {"changes": changes}
+
+
+def _lengths(trace: Trace) -> tuple[int, int]:
+    """The tokens in the prompt and in the answer, from the notes if they say, and otherwise from the passes."""
+    notes, own = trace.notes, [each for each in trace.passes if each.model == "target" and each.phase != "rollback"]
+    read = [each.position + each.tokens for each in own if each.phase == "prefill"]
+    prompt = len(notes.get("prompt_ids") or ()) or (read[-1] if read else own[0].position)
+    answer = len(notes.get("ids") or notes.get("token_texts") or ())
+    return prompt, answer or max(own[-1].position + own[-1].tokens - prompt + bool(read), 0)
+
+
+def formula_room(trace: Trace, shape: ModelShape, machine: Machine | None = None) -> Room:
+    """What the formulas say that the request behind a trace needs."""
+    prompt, answer = _lengths(trace)
+    drafted = any(each.model == "mtp" for each in trace.passes)
+    request = Request(
+        prompt_tokens=min(prompt, MOST_TOKENS),
+        new_tokens=answer,
+        chunk=trace.notes.get("chunk", 512),
+        cache_format=trace.notes.get("cache_format", "F16"),
+        draft=trace.draft_shape or ("mtp" if drafted else None),
+    )
+    memory = traces.estimate(shape, machine or "thinkpad", request).memory
+    return estimated_room(shape, request, memory if machine else Memory(*memory[:4], 0, 0, 0, 0, 0, 0))
+
+
+def counted(trace: Trace, cost: CostModel, room: Room, **details: Any) -> Scene:
+    assert trace.shape
+    prompt, answer = _lengths(trace)
+    return Scene(
+        trace=trace,
+        shape=trace.shape,
+        cost=cost,
+        hardware=_hardware(cost),
+        room=room,
+        prompt_tokens=prompt,
+        new_tokens=answer,
+        **details,
+    )
+
+
+class _AsPriced(NamedTuple):
+    """A machine that is known only by the times and rates that it left in a trace."""
+
+    name: str
+    basis: str
+    bandwidth: float
+    compute: float
+
+    def seconds(self, trace: Trace) -> Seconds:
+        table = trace.table
+        moved = sum(table[key] for key in ("weight_bytes", "cache_bytes", "activation_bytes", "written_bytes"))
+        memory, compute = moved / self.bandwidth, table["flops"] / self.compute
+        overhead = np.maximum(table["seconds"] - np.maximum(memory, compute), 0)
+        return Seconds(memory, compute, overhead, table["seconds"])
+
+
+def recorded(trace: Trace, machine: Machine | None = None) -> Scene:
+    """A saved trace, or a server's run. It is priced on `machine`, else where it was priced before, else here."""
+    shape, notes = trace.shape, trace.notes
+    if shape is None or not any(each.model == "target" and each.phase != "rollback" for each in trace.passes):
+        raise SetupError(
+            "This trace has no passes, or doesn't say what shape its model has. Save it with --save-trace."
+        )
+    if set(np.unique(trace.table["pass_index"]).tolist()) != {each.index for each in trace.passes}:
+        raise SetupError("This trace has passes without operations. Save a whole trace, not a selection from one.")
+    server, times = notes.get("server"), timing(trace)
+    if machine is None and not server and "priced_on" in notes:
+        catalogue = map(traces.find_machine, machine_ids())
+        same = (notes["priced_on"], notes["bandwidth"])
+        machine = next((each for each in catalogue if (each.name, each.bandwidth) == same), None)
+    room, remarks = formula_room(trace, shape, machine), []
+    if machine:
+        cost: CostModel = replace(machine, host_layers=room.layers_in_system_memory)
+    elif not server and "priced_on" in notes:
+        cost = _AsPriced(notes["priced_on"], notes["price_basis"], notes["bandwidth"], notes["compute"])
+    elif server or trace.source == "counted":
+        from ..this_machine import calibrated, calibrated_for
+
+        cost = calibrated_for(shape) if server else calibrated(trace)
+        remarks.append("The estimate is for Cutaway's engine on the computer that shows this page.")
+    else:
+        raise SetupError("This trace has no times. Start the console with --machine ID to price it.")
+    if server:
+        remarks.insert(0, f"{server} was timed token by token. Bytes, FLOPs and times inside a pass are estimated.")
+    measured = "passes" if server else "operations" if times == "measured" else "nothing"
+    waited = notes.get("load_seconds")
+    load = None if not waited else Load(None, waited) if measured == "nothing" else Load(waited, None)
+    source = "server" if server else "trace"
+    return counted(trace, cost, room, source=source, measured=measured, load=load, remarks=tuple(remarks))

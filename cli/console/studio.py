@@ -1,0 +1,217 @@
+"""What one console may open, the models that it has loaded, and the runs that its tabs are looking at."""
+
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeVar
+
+from ... import engine, trace, weights
+from ...trace import ModelShape, Request, Trace
+from ...trace.formulas import CACHE_BYTES
+from ...trace.machines import machine_ids
+from ...trace.models import model_ids
+from ...viz.console.scene import Scene
+from ...weights.catalogue import CATALOGUE
+from ...weights.store import list_models
+from ..estimating import shape_named
+from ..loading import EXAMPLE_PROMPT
+from . import scenes
+from .live import LiveRun
+from .setup import MOST_LIVE_TOKENS, Setup, SetupError
+
+Json = dict[str, Any]
+Found = TypeVar("Found")
+
+_KEPT_RUNS, _KEPT_MODELS = 8, 2
+_QUANTS = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K", "IQ2_XXS", "IQ1_S")
+
+
+@dataclass
+class Run:
+    """A request that has been opened. Hold its lock to use it, since two tabs may share one."""
+
+    setup: Setup
+    source: Scene | LiveRun
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @property
+    def scene(self) -> Scene:
+        return self.source.scene if isinstance(self.source, LiveRun) else self.source
+
+    def overview(self) -> Json:
+        return self.scene.overview() | {"id": self.id, "setup": asdict(self.setup)}
+
+    def detail(self, path: str) -> Json:
+        """Such as "pass/3" or "token/17". A LookupError says why there is none."""
+        kind, *arguments = path.split("/")
+        if kind == "pass" and len(arguments) == 1 and arguments[0].isdecimal() and len(arguments[0]) < 12:
+            return self.scene.pass_json(int(arguments[0]))
+        if not isinstance(self.source, LiveRun):
+            raise LookupError("Only a run of Cutaway's own engine has values.")
+        return self.source.values(kind, arguments)
+
+
+def labelled(names: Sequence[str]) -> dict[str, str]:
+    """The page knows a file by its name alone, so that no path reaches an address or an export."""
+    labels: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        label = stem = Path(name).name if Path(name).expanduser().exists() else name
+        while label in labels:
+            label = f"{stem} ({len(labels) + 1})"
+        labels[label] = name
+    return labels
+
+
+def _chosen(what: str, label: str, offered: Mapping[str, Found]) -> Found:
+    if label not in offered:
+        raise SetupError(
+            f"This console has no {what} {label[:80]!r}. Choose from the list, or name it when you start it."
+        )
+    return offered[label]
+
+
+class Studio:
+    """The page chooses among labels. Only the catalogues and the command line ever supply a path or an address."""
+
+    def __init__(
+        self,
+        *,
+        models: Mapping[str, str] | None = None,
+        shapes: Mapping[str, str] | None = None,
+        machines: Mapping[str, str] | None = None,
+        traces: Mapping[str, Trace] | None = None,
+        server: tuple[str, Callable[[Setup], Trace]] | None = None,
+        kernels: str = "fast",
+        threads: int | None = None,
+        cache_format: str | None = None,
+    ) -> None:
+        named = dict(models or {})
+        quants = [f"{name}:{quant}" for name, entry in CATALOGUE.items() for quant in entry.quants[1:]]
+        self._models = {name: name for name in ("pocket", *sorted([*CATALOGUE, *quants]))} | named
+        self._shapes = {name: name for name in (*model_ids(), "pocket")} | named | dict(shapes or {})
+        self._machines = {name: name for name in machine_ids()} | dict(machines or {})
+        self._pricing = next(iter((machines or {}).values()), None)  # for traces and servers
+        self._traces, self._server = dict(traces or {}), server
+        self._kernels, self._threads, self._cache_format = kernels, threads, cache_format
+        self._loaded: dict[str, engine.Model] = {}
+        self._runs: dict[str, Run] = {}
+        self._loading, self._listing = threading.Lock(), threading.Lock()
+
+    def offers(self) -> Json:
+        """What the set-up's lists hold."""
+        listed = {each["name"]: each for each in list_models()}
+
+        def model(label: str) -> Json:
+            name, _, quant = self._models[label].partition(":")
+            if name not in CATALOGUE:
+                return {"id": label, "here": True}
+            here = (quant or listed[name]["quants"][0]) in [each["quant"] for each in listed[name]["on_disk"]]
+            return {"id": label, "here": here}
+
+        def name_of(find: Callable[[str], Any], label: str, name: str) -> Json:
+            try:
+                return {"id": label, "name": find(name).name}
+            except trace.TraceError:  # a faulty profile says what is wrong once it is chosen
+                return {"id": label, "name": label}
+
+        ids = set(model_ids())
+        return {
+            "models": [model(label) for label in self._models],
+            "shapes": [
+                name_of(trace.find_shape, label, name) if name in ids else {"id": label, "name": label}
+                for label, name in self._shapes.items()
+            ],
+            "machines": [name_of(trace.find_machine, *each) for each in self._machines.items()],
+            "quants": _QUANTS,
+            "caches": list(CACHE_BYTES),
+            "traces": list(self._traces),
+            "server": self._server and self._server[0],
+            "most_tokens": MOST_LIVE_TOKENS,
+            "examples": {"pocket": example_prompt("pocket"), "": EXAMPLE_PROMPT},
+        }
+
+    def open(self, setup: Setup) -> Run:
+        makers = {"live": self._live, "what-if": self._what_if, "trace": self._saved, "server": self._served}
+        run = Run(setup, _chosen("source", setup.source, makers)(setup))
+        with self._listing:
+            self._runs = dict([*self._runs.items()][1 - _KEPT_RUNS :]) | {run.id: run}
+        return run
+
+    def run(self, run_id: str) -> Run:
+        with self._listing:
+            if run_id not in self._runs:
+                raise LookupError("The console no longer holds this run. Press Run to start it again.")
+            self._runs[run_id] = self._runs.pop(run_id)  # the one unused for longest is dropped first
+            return self._runs[run_id]
+
+    def _model(self, label: str) -> tuple[engine.Model, float]:
+        """With the seconds that it took to load, or 0 if it was in memory."""
+        name = _chosen("model", label, self._models)
+        with self._loading:
+            seconds = 0.0
+            if (model := self._loaded.pop(label, None)) is None:
+                weights.resolve(name)  # a download is no part of the load
+                started = perf_counter()
+                model = engine.load(name, self._kernels, threads=self._threads)
+                seconds = perf_counter() - started
+            self._loaded = dict([*self._loaded.items()][1 - _KEPT_MODELS :]) | {label: model}
+        return model, seconds
+
+    def _live(self, setup: Setup) -> LiveRun:
+        setup.sampling()  # a mistake in it needn't wait for the load
+        model, seconds = self._model(setup.model)
+        draft, more = (setup.draft or None, 0) if setup.draft in ("", "mtp", "ngram") else self._model(setup.draft)
+        return LiveRun(model, draft, setup, seconds + more, self._cache_format)
+
+    def _shape(self, label: str, quant: str = "") -> ModelShape:
+        return shape_named(_chosen("model", label, self._shapes), quant or None)
+
+    def _request(self, setup: Setup, with_draft: bool = True) -> Request:
+        drafter, drafting = setup.drafter, {}
+        if with_draft and drafter:
+            draft = drafter if drafter in ("mtp", "ngram") else self._shape(drafter)
+            drafting = {"draft": draft, "draft_tokens": setup.draft_tokens, "acceptance": setup.acceptance}
+        return Request(
+            prompt_tokens=setup.prompt_tokens,
+            new_tokens=setup.new_tokens,
+            depth=setup.depth,
+            cached_tokens=setup.cached,
+            chunk=setup.chunk,
+            context=setup.context,
+            cache_format=setup.cache,
+            cold=setup.cold,
+            **drafting,
+        )
+
+    def _what_if(self, setup: Setup) -> Scene:
+        machine = trace.find_machine(_chosen("machine", setup.machine, self._machines))
+        return scenes.what_if(trace.estimate(self._shape(setup.shape, setup.quant), machine, self._request(setup)))
+
+    def _recorded(self, recording: Trace) -> Scene:
+        return scenes.recorded(recording, trace.find_machine(self._pricing) if self._pricing else None)
+
+    def _saved(self, setup: Setup) -> Scene:
+        return self._recorded(_chosen("trace", setup.trace, self._traces))
+
+    def _served(self, setup: Setup) -> Scene:
+        if self._server is None:
+            raise SetupError("This console has no server. Start it with --ollama MODEL or --llama-server URL.")
+        with self._loading:  # two requests at once would spoil each other's timings
+            return self._recorded(self._server[1](setup))
+
+    def fits(self, setup: Setup) -> Json:
+        """The set-up's request on every machine and model of the catalogues, as columns."""
+        request = self._request(setup, with_draft=False)
+        rows = [row for row in trace.fits(request) if row["model"] in self._shapes]
+        keys = ("machine", "machine_name", "model", "model_name", "quant", "parameters", "fits", "problem", "basis")
+        keys += ("memory_bytes", "layers_in_system_memory", "first_token_s", "decode_tokens_per_s", "decode_limit")
+        keys += ("measured_decode_tokens_per_s", "measured_by")
+        return {"request": request.to_json(), "keys": keys, "rows": [[row[key] for key in keys] for row in rows]}
+
+
+def example_prompt(model: str) -> str:
+    return str(weights.open_gguf(weights.resolve(model)).metadata.get("cutaway.example_prompt", EXAMPLE_PROMPT))

@@ -1,0 +1,166 @@
+// Memory: the whole machine, then what this request holds, then the cache, then one token's keys.
+
+import { clamp, h, range } from "./dom.js";
+import { bytes, plural, whole } from "./format.js";
+import { badge, choice, explains, figure, heading, heatmap, note, swatch } from "./parts.js";
+import { lengthIn, moment, set, state, values } from "./state.js";
+
+const LEFT = 30;
+let hovered = null; // the position under the magnifier
+
+/** Parts side by side, each [pick, label, bytes, colour, pattern]. */
+function bar(parts) {
+  const shown = parts.filter(([, , size]) => size > 0);
+  const piece = ([pick, label, size, colour, pattern]) =>
+    h("i.swatch", { ...explains(pick), tabindex: -1, class: pattern, title: label, style: `flex: ${size} 0 2px; --colour: var(--${colour})` });
+  const key = ([pick, label, size, colour, pattern]) =>
+    h("span", explains(pick), swatch(colour, pattern), `${label} `, figure(`room.${pick}`, bytes(size), "b"));
+  return [h("p.note.legend", shown.map(key)), h("div.bar", shown.map(piece))];
+}
+
+/** Joins a part of the bar above to the whole width below. */
+function funnel(from, to) {
+  const points = `${100 * from},0 ${Math.max(100 * to, 100 * from + 0.3)},0 100,10 0,10`;
+  return h("svg.funnel", { viewBox: "0 0 100 10", preserveAspectRatio: "none", "aria-hidden": "true" }, h("polygon", { points }));
+}
+
+function machineLevel(room, machine) {
+  const here = room.needed - room.in_system_memory;
+  const parts = [
+    ["room", "this request", here - room.missing, "ink"],
+    ["missing", "doesn't fit", room.missing, "rejected", "hatched"],
+    ["others", "other programs", room.other_programs, "grey"],
+    ["free", "free", room.free, "grey", "hollow"],
+  ];
+  return [
+    h("h3", `${machine.kind === "discrete" ? "The card" : "The machine"}: ${bytes(room.capacity)}`, room.in_system_memory > 0 &&
+      h("span.note", explains("spill"), ` and ${bytes(room.in_system_memory)} more in system memory, for ${plural(room.layers_in_system_memory, "layer")}`)),
+    bar(parts),
+    funnel(0, here / parts.reduce((sum, part) => sum + part[2], 0)),
+  ];
+}
+
+function requestLevel(room, kept) {
+  const used = Math.min(kept, room.cache);
+  return [
+    h("h3", "This request: ", figure("room.needed", bytes(room.needed)), " ", badge(room.basis)),
+    bar([
+      ["weights", "weights", room.weights, "weights"],
+      ["cache", "KV cache", used, "cache"],
+      ["reserved", "reserved", room.cache - used, "cache", "hatched"],
+      ["state", "state", room.state, "purple"],
+      ["scratch", "activations", room.scratch, "activations"],
+    ]),
+  ];
+}
+
+function cacheLevel(now, chosen, width, height) {
+  const { room, models } = state.scene;
+  const model = models.target;
+  const kinds = [...model.layer_kinds];
+  const columns = Math.max(...room.positions, now.pass.length, 1);
+  const [right, bottom] = [width - 2, height - 16];
+  const x = (position) => LEFT + (position * (right - LEFT)) / columns;
+  const row = bottom / kinds.length;
+  const thick = row - (row > 10 ? 3 : row > 3 ? 1 : 0);
+  const y = (layer) => bottom - (layer + 1) * row;
+  const band = (kind, layer, from, to) => to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max(x(to) - x(from), 1.5), height: thick });
+  const layerRow = (kind, layer) => {
+    const length = lengthIn(layer, now);
+    const oldest = kind === "S" ? Math.max(length - model.window, 0) : 0;
+    const stateWidth = Math.min(room.layer_state / room.position_bytes, columns);
+    return [
+      kind === "D"
+        ? band("state", layer, 0, stateWidth)
+        : [band("reserved", layer, oldest, Math.min(oldest + room.positions[layer], columns)), band("kept", layer, oldest, length)],
+      layer % Math.ceil(13 / row) === 0 && h("text.small", { x: LEFT - 6, y: y(layer) + thick / 2 + 3.5, "text-anchor": "end" }, layer),
+    ];
+  };
+  const under = (event) => {
+    const box = event.currentTarget.getBoundingClientRect();
+    const [across, down] = [((event.clientX - box.left) * width) / box.width, ((event.clientY - box.top) * height) / box.height];
+    const token = clamp(Math.floor(((across - LEFT) * columns) / (right - LEFT)), 0, Math.max(now.pass.length - 1, 0));
+    return { token, layer: clamp(Math.floor((bottom - down) / row), 0, kinds.length - 1) };
+  };
+  const hover = (position) => {
+    hovered = position;
+    set();
+  };
+  const onclick = (event) => set({ ...under(event), pick: kinds[under(event).layer] === "D" ? "state" : "cache" });
+  const at = hovered ?? chosen.position;
+  return h(
+    "svg.grid.cache",
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "The cache of each layer", onclick, onpointermove: (event) => hover(under(event).token), onpointerleave: () => hover(null) },
+    kinds.map(layerRow),
+    chosen.layer >= 0 && now.pass.length > 0 && [
+      h("line.boundary", { x1: x(at + 0.5), x2: x(at + 0.5), y1: 0, y2: bottom }),
+      h("rect.cursor", { x: x(chosen.position + 0.5) - 3, y: y(chosen.layer) - 1, width: 6, height: thick + 2 }),
+    ],
+    h("text.small", { x: LEFT, y: height - 3 }, `${plural(now.pass.length, "token")} so far`),
+    h("text.small", { x: right, y: height - 3, "text-anchor": "end" }, `room for ${whole(Math.max(...room.positions))}`),
+  );
+}
+
+function magnifier(length, chosen, width) {
+  const { tokens } = state.scene.script;
+  const count = Math.min(Math.floor(width / 62), length);
+  const first = clamp((hovered ?? chosen.position) - Math.floor(count / 2), 0, length - count);
+  const cell = (position) =>
+    h(
+      "button",
+      { "aria-pressed": String(position === chosen.position), title: tokens[position]?.label, onclick: () => set({ token: position }) },
+      h("code", tokens[position]?.label ?? "·"),
+      h("span.note", whole(position)),
+    );
+  return h("div.magnifier", range(count, first).map(cell));
+}
+
+function tokenLevel(chosen, width) {
+  const { room, models } = state.scene;
+  const { kv_heads, head_size, layer_kinds } = models.target;
+  const layers = [...layer_kinds].flatMap((kind, layer) => (kind === "D" ? [] : [[layer, `Layer ${layer}`]]));
+  const found = values(`keys/${chosen.position}`);
+  const real = found?.layers?.[chosen.layer];
+  const cell = Math.min((width / 2 - 12) / head_size / 13, 1.4);
+  const half = (name) => h("div", h("span.note", name), heatmap(real[name], { label: `The token's ${name}`, cell }));
+  return [
+    heading(
+      `One token in one layer: ${bytes(room.position_bytes)}`,
+      [`Keys and values, each ${plural(kv_heads, "head")} of ${head_size} numbers in ${room.cache_format}. In all layers, `, figure("room.token", bytes(room.token_bytes)), " a token."],
+      choice("Layer", chosen.layer, layers, (layer) => set({ layer: Number(layer) })),
+    ),
+    h("div.keys", real ? [half("keys"), half("values")] : note(found?.error ?? "Working them out…")),
+  ];
+}
+
+function draw({ width, height }) {
+  const { room, machine, models, script, problem } = state.scene;
+  const now = moment();
+  const top = [room.capacity > 0 && machineLevel(room, machine), requestLevel(room, now.pass?.kept ?? 0)];
+  if (problem) return top;
+  if (now.inside === undefined) return undefined;
+
+  const kinds = models.target.layer_kinds;
+  // The last token of the text is never read, and a rejected draft is written over.
+  const length = Math.min(lengthIn(kinds.length - 1, now), script.prompt_tokens + Math.max(script.new_tokens - 1, 0));
+  const chosen = {
+    position: clamp(state.token ?? length - 1, 0, Math.max(length - 1, 0)),
+    layer: "AS".includes(kinds[state.layer] ?? "D") ? state.layer : kinds.search(/[AS]/),
+  };
+  const keysHeight = 36 + (state.scene.has_values ? 9.2 * models.target.kv_heads : 0);
+  return [
+    top,
+    funnel(room.weights / room.needed, (room.weights + room.cache + room.state) / room.needed),
+    h("h3", "The cache: a row for each layer, a column for each token", kinds.includes("D") && h("span.note", " with DeltaNet's states to the same scale")),
+    cacheLevel(now, chosen, width, clamp(height - (room.capacity ? 350 : 255) - keysHeight, 90, 420)),
+    chosen.layer >= 0 && (length > 0 ? [magnifier(length, chosen, width), tokenLevel(chosen, width)] : note("No token has been through every layer yet.")),
+  ];
+}
+
+/** The arrow keys move along the tokens. */
+function step(direction) {
+  const { length } = moment().pass;
+  set({ token: clamp((state.token ?? length - 1) + direction, 0, Math.max(length - 1, 0)) });
+}
+
+export const memory = { title: "Memory", draw, step };

@@ -1,0 +1,146 @@
+// Model: tokens across and layers up, with what each layer keeps; below, one layer's matrices to scale.
+
+import { clamp, h, range } from "./dom.js";
+import { bytes, plural, whole } from "./format.js";
+import { MIXERS, badge, choice, expertCells, explains, figure, heading, note, openMatrix, swatch, withoutOperations } from "./parts.js";
+import { findOperation, lengthIn, modelOf, moment, nearestLayer, seekLayer, state } from "./state.js";
+import { textWidth } from "./theme.js";
+
+const LEFT = 30;
+
+function grid(now, width, height) {
+  const { models, script, room } = state.scene;
+  const model = models.target;
+  const kinds = [...model.layer_kinds];
+  const columns = Math.max(script.prompt_tokens + script.new_tokens, now.pass.length, 1);
+  const right = width - (kinds.includes("D") ? 74 : 4);
+  const column = (right - LEFT) / columns;
+  const labelled = column >= 11 && script.tokens.length > 0;
+  const bottom = height - (labelled ? 62 : 20);
+  const row = (bottom - 4) / kinds.length;
+  const x = (position) => LEFT + position * column;
+  const y = (layer) => bottom - (layer + 1) * row;
+  const thick = row - (row > 12 ? 3 : row > 4 ? 1 : 0);
+  const active = now.pass.model === "target" && state.at < 1 ? now.block?.layer : null;
+
+  const band = (kind, layer, from, to) =>
+    to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max((to - from) * column, 2), height: thick });
+  const layerRow = (kind, layer) => {
+    const length = lengthIn(layer, now);
+    const oldest = kind === "S" ? Math.max(length - model.window, 0) : 0;
+    const named = layer % Math.ceil(13 / row) === 0;
+    return h(
+      "g",
+      { ...explains(`layer:${layer}`, () => seekLayer(layer)), "aria-label": `Layer ${layer}, ${MIXERS[kind]}`, "data-length": length },
+      band("track", layer, 0, columns),
+      band("dropped", layer, 0, oldest),
+      band(kind === "D" ? "folded" : "kept", layer, oldest, length),
+      layer === active && band("working", layer, now.pass.position, now.pass.position + now.pass.tokens),
+      named && h("text.small", { x: LEFT - 6, y: y(layer) + thick / 2 + 3.5, "text-anchor": "end" }, layer),
+    );
+  };
+  const side = Math.min(thick, 26);
+  const stateOf = (kind, layer) =>
+    kind === "D" && [
+      h("line.fold", { x1: right + 3, x2: right + 22, y1: y(layer) + thick / 2, y2: y(layer) + thick / 2 }),
+      h("rect.state", { x: right + 24, y: y(layer) + (thick - side) / 2, width: 26, height: side, rx: 2, class: layer === active && "working" }),
+    ];
+  const tokenLabel = (position) => {
+    const label = script.tokens[position]?.label ?? "";
+    const short = textWidth(label, 10, true) > 56 ? `${[...label].slice(0, 8).join("")}…` : label;
+    const place = `translate(${x(position + 0.5) + 3.5} ${bottom + 3}) rotate(-90)`;
+    return h("text.token", { transform: place, "text-anchor": "end", class: position >= script.prompt_tokens && "answer" }, short);
+  };
+  const answerRoom = right - x(script.prompt_tokens);
+  const span = (at, anchor, label) => h("text.small", { x: at, y: bottom + 14, "text-anchor": anchor }, label);
+  return h(
+    "svg.grid",
+    { viewBox: `0 0 ${width} ${height}` },
+    kinds.map(layerRow),
+    column >= 4 && h("path.gaps", { d: range(columns - 1, 1).map((at) => `M${x(at)} 0V${bottom}`).join("") }),
+    h("line.boundary", { x1: x(script.prompt_tokens), x2: x(script.prompt_tokens), y1: 0, y2: bottom + 4 }),
+    kinds.includes("D") &&
+      h("g", explains("state"), kinds.map(stateOf), span(right + 38, "middle", `${bytes(room.layer_state)}`), labelled && h("text.small", { x: right + 38, y: bottom + 27, "text-anchor": "middle" }, "a layer")),
+    labelled
+      ? range(Math.min(script.prompt_tokens + now.written, columns)).map(tokenLabel)
+      : [span(LEFT, "start", `prompt, ${plural(script.prompt_tokens, "token")}`), answerRoom > 0 && span(right, "end", `answer, ${plural(script.new_tokens, "token")}`)],
+  );
+}
+
+function matrices(now, block, width, height) {
+  const model = modelOf(now.pass);
+  const stored = model.matrices[block.layer];
+  const used = now.inside.operations.name.slice(block.first, block.end).filter((name) => stored[name]);
+  if (!used.length) return note("A rollback only folds tokens into the state. It reads no matrix.");
+  const all = used.map((name) => stored[name]);
+  const slot = width / all.length;
+  const scale = Math.min(height / Math.max(...all.map((each) => each.outputs)), (slot - 12) / Math.max(...all.map((each) => each.inputs)));
+  const rem = (length) => `${Math.max(length * scale, 1.5) / 13}rem`;
+  const one = (matrix) => {
+    const operation = findOperation(now.inside, block.layer, matrix.name);
+    const read = operation.place < now.operation.place ? 1 : operation.place === now.operation.place ? now.progress : 0;
+    const style = `width: ${rem(matrix.inputs)}; height: ${rem(matrix.outputs)}; --read: ${100 * read}%`;
+    return h(
+      "div.matrix",
+      { ...explains(`op:${block.layer}:${matrix.name}`), ondblclick: () => openMatrix(block.layer, matrix.name) },
+      h("div.stand", { style: `height: ${rem(Math.max(...all.map((each) => each.outputs)))}` }, h("i", { style, class: matrix.copies > 1 && "stacked" })),
+      h("code", matrix.name.split(/(?<=_)/).map((word) => [word, h("wbr")])),
+      h("span.note", figure(`matrix.${matrix.name}`, bytes(matrix.copy_bytes))),
+      matrix.copies > 1 && h("span.note", `× ${matrix.copies}`),
+    );
+  };
+  return h("div.matrices", all.map(one));
+}
+
+function experts(now, block, width) {
+  const model = modelOf(now.pass);
+  const columns = Math.min(model.experts, 64);
+  const size = Math.min(width / columns, 28);
+  const height = Math.ceil(model.experts / columns) * size;
+  const { routing } = block;
+  const said = routing
+    ? [`${now.pass.tokens > 1 ? `These ${now.pass.tokens} tokens` : "This token"} woke `, figure("woken", routing.woken, "b"), ` of ${model.experts} experts`, now.pass.tokens === 1 && `: ${routing.experts[0].join(", ")}`, " ", badge("counted")]
+    : `Each token wakes ${model.active_experts} of ${model.experts} experts. Only a real run says which, so none is lit.`;
+  return h("div.experts", h("p", h("span", explains("experts"), said)), h("svg", { viewBox: `0 0 ${width} ${height}` }, expertCells(model, block, columns, size)));
+}
+
+function layerPanel(now, width, height) {
+  const block = nearestLayer(now);
+  const model = modelOf(now.pass);
+  const routed = block.graph.includes("experts");
+  const layers = now.inside.blocks.filter((each) => each.layer >= 0).map((each) => [each.layer, `Layer ${each.layer}`]);
+  const stored = model.matrices[block.layer];
+  const opens = [state.pick.split(":")[2], ...now.inside.operations.name.slice(block.first, block.end)].find((name) => stored[name]);
+  const whose = { target: "", draft: " of the draft model", mtp: ", the MTP block" }[now.pass.model];
+  return h(
+    "div.layer",
+    heading(
+      `Layer ${block.layer}${whose}: ${MIXERS[block.kind]}, then ${routed ? "experts" : "feed-forward"}`,
+      ["Its matrices to scale, in the order that they are read: ", figure("layer.bytes", bytes(model.layer_bytes[block.layer])), " in all."],
+      opens && h("button", { onclick: () => openMatrix(block.layer, opens) }, "Open a matrix"),
+      choice("Layer", block.layer, layers, (layer) => seekLayer(Number(layer))),
+    ),
+    matrices(now, block, width, clamp(height - (routed ? 190 : 90), 50, 260)),
+    routed && experts(now, block, width),
+  );
+}
+
+function draw({ width, height }) {
+  const now = moment();
+  if (now.inside === undefined) return undefined;
+  const model = state.scene.models.target;
+  const has = (kinds) => [...kinds].some((kind) => model.layer_kinds.includes(kind));
+  const gridHeight = Math.max(Math.round(height * (model.experts ? 0.4 : 0.5)), 170);
+  const key = (pick, colour, pattern, label) => h("span", explains(pick), swatch(colour, pattern), label);
+  return [
+    heading(
+      "Tokens across, layers up",
+      [`${plural(model.layer_kinds.length, "layer")}, ${whole(model.width)} wide. The cache holds `, figure("kept", bytes(now.pass.kept)), " after this pass."],
+      h("p.note.legend", has("AS") && key("cache", "cache", "", "keys and values"), has("D") && key("state", "purple", "faint", "folded into a state"), key("pass", "ink", "", "now")),
+    ),
+    grid(now, width, gridHeight),
+    now.block ? layerPanel(now, width, height - gridHeight - 62) : withoutOperations(now),
+  ];
+}
+
+export const model = { title: "Model", draw };

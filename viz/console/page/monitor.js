@@ -1,0 +1,37 @@
+// The figures that a user would ask for, measured beside estimated.
+
+import { h } from "./dom.js";
+import { bytes, digits, duration } from "./format.js";
+import { badge, explains, figure, note, swatch } from "./parts.js";
+import { moment, state } from "./state.js";
+
+const TOPIC_OF = { load: "load", first_token: "prefill", prefill_rate: "prefill", decode_rate: "decode", total: "basis" };
+
+export function monitor() {
+  const { scene } = state;
+  if (!scene) return [h("h3", "Monitor"), note("First token, tokens a second, memory and the limit appear here.")];
+  const { pass } = moment();
+  const { room, models, machine } = scene;
+  const bases = scene.measured === "nothing" ? ["estimated"] : ["measured", "estimated"];
+  const row = (each) =>
+    h(
+      "tr",
+      h("th", h("span", explains(TOPIC_OF[each.id]), each.label)),
+      bases.map((basis) => figure(`${each.id}.${basis}`, (each.unit ? duration : digits)(each[basis]), "td")),
+    );
+  const wide = (label, pick, ...content) => h("tr", h("th", h("span", explains(pick), label)), h("td", { colspan: bases.length }, content));
+  return [
+    h("p.subject", h("b", { title: models.target.name }, models.target.name), " ", models.target.quant),
+    h("p.note", `on ${machine.name}`),
+    h(
+      "table",
+      h("thead", h("tr", h("td"), bases.map((basis) => h("th", h("span", explains("basis"), badge(basis)))))),
+      h(
+        "tbody",
+        !scene.problem && scene.monitor.map(row),
+        wide("Memory", "room", figure("memory", bytes(room.needed)), room.capacity > 0 && ` of ${bytes(room.capacity)}`),
+        pass && wide("Limit now", pass.limit, swatch(pass.limit === "disk" ? "green" : pass.limit), figure("limit", pass.limit, "b")),
+      ),
+    ),
+  ];
+}

@@ -1,0 +1,152 @@
+// What the page is showing. Every view is a function of this, and `set` redraws them.
+
+import { clamp, lastAtOrBefore } from "./dom.js";
+import { source } from "./source.js";
+
+export const state = {
+  handbook: null, // explanations, colours, presets and the set-up's lists
+  setup: {},
+  scene: null,
+  view: "system",
+  place: 0, // in scene.passes
+  at: 0, // how far through that pass, from 0 to 1
+  playing: false,
+  speed: "guided",
+  pick: "", // what the explanation is about: "cache", "op:3:attn_q", "layer:3", "pass" or "expert:3:17"
+  sheet: "", // the close-up over the view: "matrix:3:attn_q:0:0" or "source"
+  token: null, // the position chosen in Tokens and Memory
+  layer: null, // the layer chosen there
+  dark: false,
+  showSetup: true,
+  busy: "",
+  error: "",
+};
+
+let draw = () => {};
+let scheduled = false;
+
+export function onChange(listener) {
+  draw = listener;
+}
+
+export function set(changes = {}) {
+  Object.assign(state, changes);
+  if (scheduled) return;
+  scheduled = true;
+  document.body.dataset.settled = "false";
+  requestAnimationFrame(() => {
+    scheduled = false;
+    draw();
+    document.body.dataset.settled = String(!scheduled && !waiting && !state.busy && !state.playing);
+  });
+}
+
+const KEPT_DETAILS = 160;
+const fetched = new Map();
+let waiting = 0;
+
+/** Undefined while it is on its way; then the data, or { error }. */
+export function remembered(key, fetchIt) {
+  const found = fetched.get(key);
+  if (fetched.delete(key)) {
+    fetched.set(key, found); // the one unused for longest is dropped first
+    return found;
+  }
+  if (fetched.size >= KEPT_DETAILS) fetched.delete(fetched.keys().next().value);
+  fetched.set(key, undefined);
+  waiting += 1;
+  fetchIt()
+    .catch((error) => ({ error: error.message }))
+    .then((data) => {
+      fetched.set(key, data);
+      waiting -= 1;
+      set();
+    });
+  return undefined;
+}
+
+export function detail(path) {
+  const { id } = state.scene;
+  return remembered(`${id}/${path}`, () => source.detail(id, path));
+}
+
+/** Numbers from inside the model. Working them out during a live run would disturb its timings. */
+export function values(path) {
+  const { scene } = state;
+  if (!scene.has_values) {
+    const reasons = {
+      "what-if": "A what-if runs nothing, so it has sizes and times but no values.",
+      trace: "A trace records sizes and times, not values. Run the model to see them.",
+      server: "A server reports only its tokens and their times, not the values inside.",
+    };
+    return { error: reasons[scene.source] };
+  }
+  if (state.playing && !fetched.get(`${scene.id}/${path}`)) return { error: "Pause to see the values." };
+  return detail(path);
+}
+
+export const passDetail = (pass) => (pass && pass.phase !== "load" ? detail(`pass/${pass.index}`) : null);
+
+export const modelOf = (pass) => state.scene.models[pass?.model] ?? state.scene.models.target;
+
+/** One row of a pass's columns. */
+export function operationAt({ operations }, place) {
+  return { place, ...Object.fromEntries(Object.entries(operations).map(([key, column]) => [key, column[place]])) };
+}
+
+export const blockOf = (inside, place) => inside.blocks.find((block) => place < block.end);
+
+export function findOperation(inside, layer, name) {
+  const place = inside?.operations?.name.findIndex(
+    (each, at) => each === name.split(".")[0] && blockOf(inside, at).layer === layer,
+  );
+  return place >= 0 ? operationAt(inside, place) : null;
+}
+
+/** The playhead. `inside` is undefined while it loads, and only a pass that has it has a block and an operation. */
+export function moment() {
+  const { scene, place, at } = state;
+  const pass = scene?.passes[place];
+  if (!pass) return {};
+  const before = scene.passes[place - 1];
+  const now = { pass, before, time: pass.start + at * pass.seconds, inside: passDetail(pass) };
+  now.written = (at >= 1 ? pass : before)?.written ?? 0;
+  if (now.inside?.operations) {
+    const { start } = now.inside.operations;
+    now.operation = operationAt(now.inside, lastAtOrBefore(start.length, (each) => start[each], at * pass.seconds));
+    now.progress = clamp((at * pass.seconds - now.operation.start) / (now.operation.seconds || 1), 0, 1);
+    now.block = blockOf(now.inside, now.operation.place);
+  }
+  return now;
+}
+
+/** The layer that the playhead is in, or the nearest to it. */
+export function nearestLayer({ inside, block }) {
+  const layers = inside.blocks.filter((each) => each.layer >= 0);
+  return block.layer >= 0 ? block : layers.at(block.kind === "in" ? 0 : -1);
+}
+
+/** How many tokens a layer of the model has taken in by now. */
+export function lengthIn(layer, { pass, block }) {
+  if (pass.model !== "target" || pass.phase === "rollback" || state.at >= 1) return pass.length;
+  return block && (block.kind === "out" || block.layer > layer) ? pass.length : pass.position;
+}
+
+export function seekTime(time) {
+  const { passes } = state.scene;
+  const place = lastAtOrBefore(passes.length, (each) => passes[each].start, time);
+  set({ place, at: clamp((time - passes[place].start) / passes[place].seconds, 0, 1) });
+}
+
+/** Pause within an operation or a block of the present pass. */
+export function seekInside({ start, seconds }, share = 0.5) {
+  set({ playing: false, at: clamp((start + share * seconds) / state.scene.passes[state.place].seconds, 0, 1) });
+}
+
+export function seekLayer(layer) {
+  const { inside } = moment();
+  const block = inside?.blocks?.find((each) => each.layer === layer);
+  if (block) seekInside(operationAt(inside, block.first));
+}
+
+export const placeOfPass = (index) => state.scene.passes.findIndex((each) => each.index === index);

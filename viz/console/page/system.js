@@ -1,0 +1,173 @@
+// System: the disk, memory, the bus and the compute units, and which of them this moment waits for.
+
+import { clamp, h, range } from "./dom.js";
+import { bytes, capital, digits, duration, percent, plural, quantity } from "./format.js";
+import { badge, explains, figure, gauge, passTitle, splitBar, swatch, timeBasis } from "./parts.js";
+import { moment, state } from "./state.js";
+
+const LANES = 12;
+const UNITS = { across: 10, down: 6 };
+
+const text = (kind, x, y, content, anchor) => h(`text.${kind}`, { x, y, "text-anchor": anchor }, content);
+const value = (name, x, y, content, anchor) => h("text.large", { x, y, "text-anchor": anchor, "data-figure": name }, content);
+const litOf = (count, share) => (share > 0 ? clamp(Math.round(count * share), 1, count) : 0);
+
+function status(x, y, isLimit, otherwise) {
+  const label = isLimit ? "THE LIMIT" : otherwise.toUpperCase();
+  return h("g.status", { class: isLimit && "limit" }, h("rect", { x: x - 38, y, width: 76, height: 18, rx: 9 }), text("chip", x, y + 12.5, label, "middle"));
+}
+
+function lanes(from, to, top, count, lit, spacing = 10) {
+  const first = Math.floor((count - lit) / 2);
+  return range(count).map((lane) => {
+    const y = top + lane * spacing;
+    const style = `animation-delay: ${-((lane * 0.37) % 1)}s`;
+    return h("line.lane", { x1: from, x2: to, y1: y, y2: y, class: lane >= first && lane < first + lit && "lit", style });
+  });
+}
+
+function disk(pass, { room }) {
+  const loading = pass.phase === "load";
+  return h(
+    "g.unit",
+    { ...explains("disk"), class: loading && "limiting", style: "--colour: var(--green)" },
+    h("rect.case", { x: 1, y: 62, width: 104, height: 150, rx: 8 }),
+    text("title", 53, 84, "Disk", "middle"),
+    [30, 20, 4].map((r) => h("circle.platter", { cx: 53, cy: 128, r })),
+    text("small", 53, 180, `${bytes(room.weights)} file`, "middle"),
+    loading && text("small", 53, 194, quantity(pass.disk_rate, "B/s"), "middle"),
+    lanes(107, 143, 118, 3, loading ? 3 : 0),
+    status(53, 203, loading, "idle"),
+  );
+}
+
+function memoryBank(pass, { room, machine }) {
+  const loaded = pass.phase === "load" ? state.at : 1;
+  const contents = [
+    ["weights", "Weights", "weights", room.weights * loaded],
+    ["cache", "KV cache", "cache", pass.kept],
+    room.state > 0 && ["state", "DeltaNet state", "purple", pass.phase === "load" ? 0 : room.state],
+  ].filter(Boolean);
+  const largest = Math.max(room.weights, room.cache);
+  const row = ([pick, label, colour, size], place) => {
+    const y = 72 + place * 42;
+    return h(
+      "g",
+      explains(pick),
+      h("rect.hit", { x: 152, y: y - 14, width: 166, height: 36 }),
+      text("small", 158, y, label),
+      text("plain", 312, y, bytes(size), "end"),
+      h("rect.track", { x: 158, y: y + 7, width: 154, height: 10, rx: 2 }),
+      h("rect", { x: 158, y: y + 7, width: size && Math.max((154 * size) / largest, 2), height: 10, rx: 2, fill: `var(--${colour})` }),
+    );
+  };
+  return h(
+    "g.unit",
+    h("g", explains("room"),
+      h("rect.case", { x: 145, y: 20, width: 180, height: 192, rx: 8 }),
+      text("title", 158, 42, machine.kind === "discrete" ? "Card memory" : "Memory"),
+      room.capacity > 0 && text("small", 312, 42, bytes(room.capacity), "end"),
+    ),
+    contents.map(row),
+    room.layers_in_system_memory > 0 &&
+      h(
+        "g",
+        explains("spill"),
+        h("line.link", { x1: 235, x2: 235, y1: 212, y2: 238 }),
+        text("small", 243, 229, `link, ${quantity(machine.link_rate, "B/s")}`),
+        h("rect.case", { x: 145, y: 238, width: 180, height: 44, rx: 8 }),
+        text("title", 158, 256, "System memory"),
+        text("small", 158, 272, `${plural(room.layers_in_system_memory, "layer")}, ${bytes(room.in_system_memory)}`),
+      ),
+  );
+}
+
+function bus(pass, { machine }) {
+  const loading = pass.phase === "load";
+  return h(
+    "g.unit",
+    { ...explains("memory"), class: pass.limit === "memory" && "limiting", style: "--colour: var(--memory)" },
+    h("rect.hit", { x: 327, y: 20, width: 166, height: 204 }),
+    text("title", 410, 42, "Bus", "middle"),
+    lanes(327, 493, 58, LANES, litOf(LANES, pass.bandwidth_share), 8.6),
+    value("bandwidth", 410, 179, quantity(pass.bandwidth ?? 0, "B/s"), "middle"),
+    text("small", 410, 194, `${percent(pass.bandwidth_share ?? 0)} of ${quantity(machine.bandwidth, "B/s")}`, "middle"),
+    status(410, 203, pass.limit === "memory", loading ? "idle" : "waiting"),
+  );
+}
+
+function processor(pass, { machine }) {
+  const { across, down } = UNITS;
+  const lit = litOf(across * down, pass.compute_share);
+  const cell = (place) =>
+    h("rect.cell", { x: 520 + Math.floor(place / down) * 17.6, y: 53 + (down - 1 - (place % down)) * 17.6, width: 15, height: 15, rx: 2.5, class: place < lit && "lit" });
+  return h(
+    "g.unit",
+    { ...explains("compute"), class: pass.limit === "compute" && "limiting", style: "--colour: var(--compute)" },
+    h("rect.case", { x: 495, y: 20, width: 224, height: 192, rx: 8 }),
+    text("title", 508, 42, "Compute"),
+    text("small", 706, 42, machine.processor, "end"),
+    range(across * down).map(cell),
+    value("compute", 607, 179, quantity(pass.compute ?? 0, "FLOP/s"), "middle"),
+    text("small", 607, 194, `${percent(pass.compute_share ?? 0)} of ${quantity(machine.compute, "FLOP/s")}`, "middle"),
+    status(607, 203, pass.limit === "compute", pass.phase === "load" ? "idle" : "waiting"),
+  );
+}
+
+function dispatch(pass) {
+  const share = pass.split?.overhead ?? 0;
+  return h(
+    "g.unit",
+    { ...explains("overhead"), class: pass.limit === "overhead" && "limiting", style: "--colour: var(--overhead)" },
+    h("line.link", { x1: 690, x2: 690, y1: 212, y2: 238 }),
+    h("rect.case", { x: 495, y: 238, width: 224, height: 44, rx: 8 }),
+    text("title", 508, 256, "Overhead"),
+    text("small", 706, 256, `${percent(share)} of the time`, "end"),
+    h("rect.track", { x: 508, y: 264, width: 198, height: 8, rx: 2 }),
+    h("rect", { x: 508, y: 264, width: 198 * share, height: 8, rx: 2, fill: "var(--overhead)" }),
+    pass.limit === "overhead" && status(450, 251, true),
+  );
+}
+
+function phaseCard([name, phase], current) {
+  const line = (label, share, colour) => h("div.meter", h("span", label), gauge(share, colour), figure(`${name}.${colour}_share`, percent(share)));
+  return h(
+    "div.card.phase",
+    { ...explains(name), class: current === name && "current" },
+    h("div.between", h("b", capital(name)), h("span.note", `${plural(phase.tokens, "token")} in ${duration(phase.seconds)}`)),
+    line("Bus", phase.bandwidth_share, "memory"),
+    line("Compute", phase.compute_share, "compute"),
+    h("div.meter", h("span", "Waits for"), splitBar(phase.split), figure(`${name}.limit`, phase.limit, "b")),
+    h("p.note", figure(`${name}.bytes`, bytes(phase.bytes)), " · ", figure(`${name}.flops`, quantity(phase.flops, "FLOP")), ` · ${digits(phase.intensity)} FLOP a byte`),
+  );
+}
+
+function draw() {
+  const { scene, handbook } = state;
+  const { pass } = moment();
+  const topic = handbook.topics[pass.limit];
+  const colour = pass.limit === "disk" ? "green" : pass.limit;
+  const current = { load: "", prefill: "prefill" }[pass.phase] ?? "decode";
+  const work = pass.phase !== "load" && [
+    " moves ", figure("pass.bytes", bytes(pass.bytes), "b"), " and does ", figure("pass.flops", quantity(pass.flops, "FLOP"), "b"),
+    " ", badge(scene.counts),
+  ];
+  return [
+    h(
+      "div.verdict",
+      { style: `--colour: var(--${colour})` },
+      h("h2", explains(pass.limit), topic.headline),
+      h("p", topic.gist),
+      h("p.note", h("span", explains("pass"), passTitle(pass)), work, " in ", figure("pass.seconds", duration(pass.seconds), "b"), " ", badge(timeBasis())),
+    ),
+    h("svg.machine", { viewBox: "0 12 720 274" }, disk(pass, scene), bus(pass, scene), memoryBank(pass, scene), dispatch(pass), processor(pass, scene)),
+    h("div.phases", Object.entries(scene.phases).map((phase) => phaseCard(phase, current))),
+    h(
+      "p.note.legend",
+      ["memory", "compute", "overhead"].map((limit) => h("span", explains(limit), swatch(limit), limit)),
+      h("span", `The limit is ${scene.machine.basis}.`),
+    ),
+  ];
+}
+
+export const system = { title: "System", draw };

@@ -1,0 +1,264 @@
+"""One request, as the page needs it: an overview of every pass, and each pass's operations on demand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ...trace import CostModel, ModelShape, Pass, Trace
+from ...trace.names import KIND_OF, NAMES, NO_LAYER
+from ...trace.pricing import LIMITS
+from ...trace.record import COUNTS
+from ...trace.shape import Matrix
+from . import flow
+from .room import Room, kept_bytes, model_json, room_json
+from .script import script_json, written_after
+
+Json = dict[str, Any]
+LOAD = -1  # the index of the stretch before the first pass, in which the weights come off the disk
+
+
+class Hardware(NamedTuple):
+    """What the System view calls the machine's parts."""
+
+    name: str
+    kind: str  # "cpu", "unified" or "discrete"
+    processor: str
+    link_rate: float | None = None  # bytes a second between a card and system memory
+
+
+class Load(NamedTuple):
+    measured: float | None
+    estimated: float | None
+
+
+def _matrix_rows(table: np.ndarray, shape: ModelShape) -> np.ndarray:
+    """How many rows of weights each product reads, those of all its experts included; 0 for other operations."""
+    kinds = np.array(list(KIND_OF.values()))[table["name"]]
+    rows = table["outer"] * np.isin(kinds, ("projection", "router")).astype(np.int64)
+    for place in np.flatnonzero(kinds == "expert_projection"):
+        operation = table[place]
+        row = Matrix(int(operation["layer"]), NAMES[operation["name"]], int(operation["inner"]), 1)
+        rows[place] = round(operation["weight_bytes"] / (row.inputs * shape.storage[row.key].bits / 8))
+    return rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    source: Literal["live", "trace", "server", "what-if"]
+    trace: Trace
+    shape: ModelShape
+    cost: CostModel
+    measured: Literal["operations", "passes", "nothing"]  # how fine the trace's real timings are
+    hardware: Hardware
+    room: Room
+    prompt_tokens: int
+    new_tokens: int
+    load: Load | None = None
+    tokens_to_come: int = 0
+    headline: dict[str, float | None] = field(default_factory=dict)  # an estimate's own figures, which take precedence
+    remarks: tuple[str, ...] = ()
+    extras: Json = field(default_factory=dict)
+
+    @cached_property
+    def _charged(self) -> np.ndarray:
+        """[3, rows]: each operation's estimated time, under the resource that it waits for."""
+        return self.cost.seconds(self.trace).charged() if len(self.trace) else np.zeros((3, 0))
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        """Pass n has the rows from entry n to entry n + 1."""
+        firsts = np.searchsorted(self.trace.table["pass_index"], [each.index for each in self.trace.passes])
+        return [*firsts.tolist(), len(self.trace)]
+
+    def _per_pass(self, column: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(column.astype(float), self._bounds[:-1], axis=-1)
+
+    def _rates(self, moved: Any, flops: Any, seconds: Any) -> Json:
+        """What some work drew from the machine, and what share that is of the most that the machine reaches."""
+        seconds = np.maximum(seconds, 1e-12)
+        bandwidth, compute = moved / seconds, flops / seconds
+        return {
+            "bandwidth": bandwidth,
+            "compute": compute,
+            "bandwidth_share": bandwidth / self.cost.bandwidth,
+            "compute_share": compute / self.cost.compute,
+        }
+
+    def _summary(self, counts: dict[str, float], charged: np.ndarray, measured: float | None) -> Json:
+        """The figures that a phase, a pass and a layer all have."""
+        estimated = float(charged.sum())
+        moved, seconds = sum(counts[key] for key in COUNTS[:-1]), estimated if measured is None else measured
+        return {
+            **counts,
+            **self._rates(moved, counts["flops"], seconds),
+            "bytes": moved,
+            "intensity": counts["flops"] / max(moved, 1),
+            "seconds": seconds,
+            "measured": measured,
+            "estimated": estimated,
+            "split": dict(zip(LIMITS, (charged / (estimated or 1)).tolist(), strict=True)),
+            "limit": LIMITS[int(charged.argmax())],
+        }
+
+    @cached_property
+    def _passes(self) -> list[Json]:
+        """Laid end to end, since a live run waits between passes for the page to catch up."""
+        if not self.trace.passes:
+            return []
+        counts = {key: self._per_pass(self.trace.table[key]).tolist() for key in COUNTS}
+        charged = self._per_pass(self._charged)
+        written = written_after(self.trace, self.prompt_tokens, self.new_tokens)
+        passes = [self._load_json(self.load)] if self.load else []
+        length = self.trace.passes[0].position
+        for place, each in enumerate(self.trace.passes):
+            if each.model == "target":
+                length = each.position + each.tokens
+            measured = None if self.measured == "nothing" else each.seconds
+            passes.append(
+                {key: getattr(each, key) for key in ("index", "phase", "model", "position", "tokens", "logits")}
+                | self._summary({key: counts[key][place] for key in COUNTS}, charged[:, place], measured)
+                | {"length": length, "written": written[place], "kept": kept_bytes(self.shape, self.room, length)}
+            )
+        clock = estimated_clock = 0.0
+        for each in passes:
+            each["start"], each["estimated_start"] = clock, estimated_clock
+            clock += each["seconds"]
+            estimated_clock += each["seconds"] if each["estimated"] is None else each["estimated"]
+        return passes
+
+    def _load_json(self, load: Load) -> Json:
+        seconds = max(load.measured or load.estimated or 0.0, 1e-9)
+        return {
+            **{"index": LOAD, "phase": "load", "model": "target", "position": 0, "tokens": 0, "logits": 0},
+            **{"seconds": seconds, "measured": load.measured, "estimated": load.estimated, "limit": "disk"},
+            **{"bytes": self.room.weights, "disk_rate": self.room.weights / seconds},
+            **{"length": 0, "written": 0, "kept": 0},
+        }
+
+    @cached_property
+    def _phases(self) -> dict[str, Json]:
+        """Prefill, and all that follows it."""
+        phases = {}
+        for name in ("prefill", "decode"):
+            passes = [
+                p for p in self._passes if p["index"] != LOAD and (p["phase"] == "prefill") == (name == "prefill")
+            ]
+            if not passes:
+                continue
+            counts = {key: sum(each[key] for each in passes) for key in COUNTS}
+            charged = np.array([sum(p["estimated"] * p["split"][limit] for p in passes) for limit in LIMITS])
+            measured = None if self.measured == "nothing" else sum(each["seconds"] for each in passes)
+            read = sum(each["tokens"] for each in passes if each["model"] == "target")
+            tokens = read if name == "prefill" else self.new_tokens - (self.prompt_tokens > 0)
+            phases[name] = self._summary(counts, charged, measured) | {"tokens": tokens, "passes": len(passes)}
+        return phases
+
+    def _monitor(self) -> list[Json]:
+        prefill, decode = self._phases.get("prefill"), self._phases.get("decode")
+        columns: dict[str, dict[str, float | None]] = {}
+        for basis in ("measured", "estimated"):
+            reading, writing = (phase and phase[basis] for phase in (prefill, decode))
+            columns[basis] = {
+                "load": self.load and getattr(self.load, basis),
+                "first_token": reading,
+                "prefill_rate": prefill["tokens"] / reading if prefill and reading else None,
+                "decode_rate": decode["tokens"] / writing if decode and writing else None,
+                "total": (reading or 0) + (writing or 0) or None,
+            }
+        columns["estimated"] |= self.headline
+        after_load = " (loaded)" if self.load and not self.headline else ""
+        rows = [
+            *([("load", "Load", "s")] if self.load else []),
+            ("first_token", f"First token{after_load}", "s"),
+            ("prefill_rate", "Reads, tokens/s", ""),
+            ("decode_rate", "Writes, tokens/s", ""),
+            ("total", f"In all{after_load}", "s"),
+        ]
+        return [
+            {"id": key, "label": label, "unit": unit} | {basis: column[key] for basis, column in columns.items()}
+            for key, label, unit in rows
+        ]
+
+    def overview(self) -> Json:
+        passes, decode = self._passes, self._phases.get("decode")
+        seconds = sum(each["seconds"] for each in passes)
+        per_token = decode["seconds"] / max(decode["tokens"], 1) if decode else seconds / 50
+        shapes = {"target": self.shape, "draft": self.trace.draft_shape}
+        return {
+            "source": self.source,
+            "counts": self.trace.source,
+            "measured": self.measured,
+            "machine": self.hardware._asdict()
+            | {"basis": self.cost.basis, "bandwidth": self.cost.bandwidth, "compute": self.cost.compute},
+            "models": {role: model_json(shape) for role, shape in shapes.items() if shape},
+            "room": room_json(self.shape, self.room),
+            "passes": passes,
+            "phases": self._phases,
+            "seconds": seconds,
+            "horizon": seconds + self.tokens_to_come * per_token,
+            "finished": not self.tokens_to_come,
+            "monitor": self._monitor(),
+            "script": script_json(self.trace, self.prompt_tokens, self.new_tokens),
+            "remarks": self.remarks,
+            **self.extras,
+        }
+
+    def pass_json(self, index: int) -> Json:
+        """One pass: its operations as columns, its layers, how data flows through each, and the experts chosen."""
+        place = next((place for place, each in enumerate(self.trace.passes) if each.index == index), None)
+        if place is None:
+            raise LookupError(f"This request has no pass {index}.")
+        this, rows = self.trace.passes[place], slice(*self._bounds[place : place + 2])
+        table, charged = self.trace.table[rows], self._charged[:, rows]
+        estimated = charged.sum(axis=0)
+        estimated_starts = np.cumsum(estimated) - estimated
+        if timed := self.measured == "operations":
+            starts, seconds = table["start"] - this.start, table["seconds"]
+        else:  # a server times whole passes, so the estimate's shares are stretched to fit
+            stretch = this.seconds / estimated.sum() if self.measured == "passes" else 1.0
+            starts, seconds = estimated_starts * stretch, estimated * stretch
+        moved = sum(table[key].astype(float) for key in COUNTS[:-1])
+        names = [NAMES[name] for name in table["name"]]
+        shape = self.trace.draft_shape if this.model == "draft" and self.trace.draft_shape else self.shape
+        matrix_rows = _matrix_rows(table, shape)
+        operations = {
+            "name": names,
+            "format": [self.trace.formats[each] for each in table["format"]],
+            **{key: table[key] for key in ("rows", "inner", "outer", *COUNTS)},
+            **{"bytes": moved, "start": starts, "seconds": seconds},
+            **{"estimated_start": estimated_starts, "estimated": estimated},
+            **self._rates(moved, table["flops"], seconds),
+            **{"matrix_rows": matrix_rows, "row_seconds": seconds / np.maximum(matrix_rows, 1)},
+            "limit": [LIMITS[each] for each in charged.argmax(axis=0)],
+        }
+
+        cuts = [0, *(np.flatnonzero(np.diff(table["layer"])) + 1).tolist(), len(table)]
+        blocks, graphs = [], {}
+        for first, end in pairwise(cuts):
+            layer = int(table["layer"][first])
+            kind = shape.kind(layer) if layer != NO_LAYER else "out" if first else "in"
+            graph = kind + ("+experts" if "router" in names[first:end] else "")
+            if graph not in graphs:
+                graphs[graph] = flow.steps(table[first:end], shape, this)
+            span = float(starts[end - 1] + seconds[end - 1] - starts[first])
+            counts = {key: float(table[key][first:end].sum(dtype=float)) for key in COUNTS}
+            blocks.append(
+                self._summary(counts, charged[:, first:end].sum(axis=1), span if timed else None)
+                | {"layer": layer, "kind": kind, "graph": graph, "first": first, "end": end, "seconds": span}
+                | {"start": starts[first], "estimated_start": estimated_starts[first]}
+                | self._routing(this, layer, shape)
+            )
+        return {"index": index, "operations": operations, "blocks": blocks, "graphs": graphs}
+
+    def _routing(self, this: Pass, layer: int, shape: ModelShape) -> Json:
+        routing = self.trace.routing.get((this.index, layer))
+        if routing is None:
+            return {}
+        visits = np.bincount(routing.experts.ravel(), minlength=shape.experts)
+        chosen = {"experts": routing.experts, "shares": routing.weights.astype(float).round(3)}
+        return {"routing": chosen | {"visits": visits, "woken": int(np.count_nonzero(visits))}}
