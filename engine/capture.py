@@ -53,7 +53,7 @@ class Watcher:
                 model.check_layer(layer)
         self.steps: list[Captured] = []
         self._model, self._layers, self._positions, self._inputs = model, layers, positions, inputs
-        self._wanted: dict[str, set[str]] = {}  # for each operation: its inner values, and "" for its result
+        self.wanted: dict[str, set[str]] = {}  # for each operation: its inner values, and "" for its result
         self._named: set[str] = set()
         valid = capturable(model)
         for name in names:
@@ -64,7 +64,7 @@ class Watcher:
                 raise EngineError(f"{model.name} has no tensor named {name!r}. It has: {', '.join(valid)}.")
             self._named.add(operation)
             for each in matching:
-                self._wanted.setdefault(each, set()).add(inner)
+                self.wanted.setdefault(each, set()).add(inner)
 
     @property
     def hooks(self) -> list[Hook]:
@@ -72,10 +72,10 @@ class Watcher:
 
     def _wants(self, name: str, layer: int) -> bool:
         in_layers = self._layers is None or layer in self._layers or (layer == NO_LAYER and name in self._named)
-        return in_layers and name in self._wanted
+        return in_layers and name in self.wanted
 
     def _keep(self, step: Step) -> None:
-        output, wanted = step.output, self._wanted[step.site.name]
+        output, wanted = step.output, self.wanted[step.site.name]
         end = step.site.position + step.site.tokens
         first = end - len(output)  # the output head runs for the last tokens only
         asked = range(first, end) if self._positions is None else self._positions
@@ -133,6 +133,8 @@ def capture(
     """
     if not names:
         raise EngineError(f"Name what to capture. {model.name} has: {', '.join(capturable(model))}.")
+    if options.get("draft") is not None:
+        raise EngineError("Capture takes no draft, since rejected guesses would put two tokens at one position.")
     chosen = [layers] if isinstance(layers, int) else layers
     watcher = Watcher(model, names, layers=chosen, positions=positions, inputs=inputs)
     answer = model.generate(prompt, new_tokens, raw=raw, hooks=[*hooks, *watcher.hooks], **options)
@@ -140,10 +142,9 @@ def capture(
     if positions is not None and not range(positions.start, min(positions.stop, len(ids))):
         raise EngineError(f"No token is in {positions}. The positions are 0 to {len(ids) - 1}.")
     trace = answer.trace
-    # A draft block's passes and rejected guesses would put two tokens at one position.
-    steps = tuple(step for step in watcher.steps if trace.passes[step.operation.pass_index].model == "target")
+    steps = tuple(watcher.steps)
     if not steps:
-        where = {name: sorted(set(trace.select(name=name).column("layer").tolist())) for name in watcher._wanted}
+        where = {name: sorted(set(trace.select(name=name).column("layer").tolist())) for name in watcher.wanted}
         ran = "; ".join(f"{name} ran in layers {', '.join(map(str, at))}" for name, at in where.items() if at)
         raise EngineError(f"Nothing was captured: {ran or 'none of those operations ran'}.")
     return Capture(steps, ids, tuple(map(model.tokenizer.piece, ids)), trace)

@@ -49,7 +49,9 @@ def prediction_change(model: Model, before: np.ndarray, after: np.ndarray) -> di
 
 def _cost(trace: Trace) -> dict[str, float]:
     totals = trace.totals()
-    counts = {key: getattr(totals, key) for key in ("operations", "flops", "weight_bytes", "cache_bytes")}
+    counts = {
+        key: getattr(totals, key) for key in ("operations", "flops", "weight_bytes", "cache_bytes", "written_bytes")
+    }
     return counts | {"seconds": trace.seconds}
 
 

@@ -75,16 +75,29 @@ def _replaced(value: np.ndarray, hooks: Sequence[Hook], inner_name: str, site: S
     return value
 
 
+def _check_experts(experts: np.ndarray, count: int) -> None:
+    """The fast kernels take an expert's number as an address, unchecked."""
+    if experts.min() < 0 or experts.max() >= count:
+        wrong = experts.min() if experts.min() < 0 else experts.max()
+        raise EngineError(f"The replacement for router.experts names expert {wrong}. The experts are 0 to {count - 1}.")
+
+
 def hooked_kernel(kernel: Callable[..., Any], hooks: Sequence[Hook], site: Site) -> Callable[..., Any]:
     """The kernel to run at a site, given the hooks that match it."""
     plain = getattr(reference, KIND_OF[site.name])
     own = next((hook.kernel for hook in hooks if hook.kernel), None)
 
+    def tap(name: str, value: np.ndarray, operands: tuple[Any, ...]) -> np.ndarray:
+        value = _replaced(value, hooks, name, site)
+        if name == "experts":
+            _check_experts(value, operands[1].outputs)
+        return value
+
     def run(*operands: Any) -> Any:
         if own:
             result = own(*operands)
         elif any(hook.replace and "." in hook.name for hook in hooks):  # only the reference kernel has inner values
-            result = plain(*operands, tap=lambda name, value: _replaced(value, hooks, name, site))
+            result = plain(*operands, tap=lambda name, value: tap(name, value, operands))
         else:
             result = kernel(*operands)
         if result is None:
@@ -162,4 +175,6 @@ class Step:
 
         if found:
             self.reference(*self._operands, tap=tap)
+        if kind == "router":  # at a near tie, the kernel that ran may have chosen otherwise
+            found["experts"] = [_read_only(self._result[1])]
         return {name: np.stack(values) if name in stacked else values[0] for name, values in found.items()}

@@ -66,7 +66,9 @@ def sub_steps(name: str) -> tuple[str, ...]:
 
 def source(name: str) -> Source:
     lines, functions = _reference()
-    function = functions[explain(name).kind]
+    if (kind := explain(name).kind) == "gelu":
+        return Source(_REFERENCE, 0, "# No kernel: models with a plain GELU are estimated, and never run.", ())
+    function = functions[kind]
     marked = [
         line
         for node in ast.walk(function)

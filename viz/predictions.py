@@ -74,10 +74,11 @@ def effect_view(effect: Report) -> RenderableType:
         ("flops", "FLOPs", lambda value: quantity(value, "")),
         ("weight_bytes", "weights read", lambda value: quantity(value, "B")),
         ("cache_bytes", "cache read", lambda value: quantity(value, "B")),
+        ("written_bytes", "written", lambda value: quantity(value, "B")),
         ("seconds", "time", duration),
     ):
-        ratio = "same" if before[key] == after[key] else f"{after[key] / before[key]:.3f}×"
-        basis = "measured, with the experiment's own code" if key == "seconds" else "counted"
+        ratio = "same" if before[key] == after[key] else f"{after[key] / before[key]:#.3g}×"
+        basis = "measured" if key == "seconds" else "counted"
         costs.add_row(label, show(before[key]), show(after[key]), ratio, Text(basis, "dim"))
     plain = [Text.assemble(("Without it: ", "bold"), printable(effect["plain_text"]))] * (count > 1)
     hint = "The cache matters only from the second token on: try `cutaway run --no-cache`."

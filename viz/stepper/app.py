@@ -131,4 +131,5 @@ class Stepper(App[None]):
             "tokens of the pass. Estimated bytes and FLOPs come from the model's shape alone.",
             f"The other times are {printable(self.walk.basis)}.",
         )
-        return [part for line in (*lines, "", *notes) for part in wrap(line, width)]
+        paragraphs = [*(wrap(line, width, 10) for line in lines), *(wrap(note, width) for note in ("", *notes))]
+        return [line for paragraph in paragraphs for line in paragraph]

@@ -20,13 +20,13 @@ _GAP = [Text()]
 
 def place(walk: Walk, cursor: Cursor) -> Text:
     current = walk.pass_at(cursor)
-    phase = (f"{current.phase} of {current.tokens:,}", f"bold {palette.phase_colour(current.phase, dark=True)}")
+    phase = (f"{current.phase}, T = {current.tokens}", f"bold {palette.phase_colour(current.phase, dark=True)}")
     stage = walk.stage_name(cursor.stage) + f" of {walk.shape.layers}" * bool(walk.heads(cursor.stage))
     parts = [Text(fit(printable(walk.shape.name), 24).rstrip(), "bold"), Text.assemble(phase), Text(stage)]
     parts += [Text(f"head {cursor.head}")] * bool(walk.heads(cursor.stage))
     parts += [Text(f"token {walk.shown_position(cursor)}")]
     parts += [Text(printable(", ".join(walk.changes)), palette.colour("rejected", dark=True))] * bool(walk.changes)
-    return Text(" │ ", MUTED).join(parts)
+    return Text.assemble((" │ ", MUTED)).join(parts)
 
 
 def _strip(items: list[Text], chosen: int, width: int, gap: str) -> Text:
@@ -38,7 +38,7 @@ def _strip(items: list[Text], chosen: int, width: int, gap: str) -> Text:
         if first and used + items[first - 1].cell_len + len(gap) <= width:
             used, first = used + items[first - 1].cell_len + len(gap), first - 1
     more = ("… " * bool(first), MUTED), (" …" * (end < len(items)), MUTED)
-    return Text.assemble(more[0], Text(gap, MUTED).join(items[first:end]), more[1])
+    return Text.assemble(more[0], Text.assemble((gap, MUTED)).join(items[first:end]), more[1])
 
 
 def token_strip(walk: Walk, cursor: Cursor, width: int) -> Text:
@@ -61,8 +61,8 @@ def _sidebar(scene: Scene, height: int) -> Lines:
     longest = max(each.seconds for each in operations.values()) or 1
     lines = [Text(f"{'step':<19}{'measured':>8}", MUTED)]
     for name in (names[row] for row in around(names.index(scene.name), len(names), height - 1)):
-        shown = name if name in operations else f"  ┌ {name.partition('.')[2]}"
-        line = Text.assemble((fit(shown, 19), CHOSEN if name == scene.name else "" if name in operations else MUTED))
+        shown, style = (fit(name, 19), "") if name in operations else (f"┌ {name} ", MUTED)
+        line = Text.assemble((shown, CHOSEN if name == scene.name else style))
         if done := operations.get(name):
             line.append(f"{duration(done.seconds):>8} ", MUTED)
             line += bar(done.seconds / longest, 6, palette.kind_colour(done.kind, dark=True))
@@ -88,7 +88,7 @@ def _fitted(scene: Scene, width: int, height: int) -> Lines:
     top, values = sections.meaning(scene, width), sections.tensors(scene, width)
     costs = sections.cost_in_brief(scene, width) if scene.is_sub_step else sections.costs(scene, width)
     room = height - len(top) - len(values) - len(costs)
-    code = sections.code(scene, width, max(room - (12 if picture else 4), 2))
+    code = sections.code(scene, width, max(room - (12 if picture else 4), 3))
     room -= len(code)
     legend = sections.dimensions(scene, width)
     legend = legend if room - len(legend) >= (7 if picture else 0) else []
@@ -115,6 +115,8 @@ def body(scene: Scene, width: int, height: int, details: bool) -> Lines:
         main = in_full(scene, width - 1)
     elif width >= _TEXT_COLUMN + 70 and len(text := in_full(scene, _TEXT_COLUMN - 2)) <= height:
         picture = PICTURES.get(scene.name, result_map)(scene, Canvas(width - _TEXT_COLUMN, height))
+        if scene.name in PICTURES and not scene.is_sub_step and height - len(text) > 6:
+            text += _GAP + result_map(scene, Canvas(_TEXT_COLUMN - 2, height - len(text) - 1))
         main = beside(text, _TEXT_COLUMN, picture)
     else:
         main = _fitted(scene, width, height)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from rich.cells import set_cell_size
 from rich.text import Text
 
 from .. import palette
@@ -12,7 +13,8 @@ from ..text import quantity, token_label
 from .canvas import ACCENT, CHOSEN, MUTED, Canvas, Lines, around, bar, beside, fit, percent, pooled, typical_peak, wrap
 from .scene import Scene
 
-_LABEL = 17  # cells for a token's position and text, left of a map
+_LABEL = 16  # cells for a token's position and text, left of a map
+_STRONGEST = 22  # and for the token that it attends to most, on the right
 
 
 def _token(scene: Scene, position: int) -> str:
@@ -37,24 +39,33 @@ def _caption(text: str, canvas: Canvas) -> Lines:
     return wrap(text, canvas.width, style=MUTED)
 
 
+def _ruler(columns: int, run: int, cell: int, every: int) -> Text:
+    numbers = "".join(str(column * run).ljust(every * cell) for column in range(0, columns, every))
+    return Text(" " * _LABEL + numbers.rstrip(), MUTED)
+
+
 def _position_axis(scene: Scene, columns: int, run: int, cell: int, spare_rows: int) -> Lines:
     """The labels under a map of positions: the tokens where there is room, else their numbers."""
     labels = [_token(scene, column) for column in range(columns)] if run == 1 else []
-    if labels and cell >= 5:
-        return [Text(" " * _LABEL + "".join(fit(label, cell - 1) + " " for label in labels), MUTED)]
-    every = -(-6 // cell) if cell < 2 or run > 1 else 5
-    numbers = "".join(str(column * run).ljust(every * cell) for column in range(0, columns, every))
-    lines = [Text(" " * _LABEL + numbers.rstrip(), MUTED)]
     labels = [label.removeprefix("·").removeprefix("<|") or label for label in labels]
+    if labels and cell >= 4:
+        return [Text(" " * _LABEL + "".join(set_cell_size(label, cell - 1) + " " for label in labels), MUTED)]
+    lines = [_ruler(columns, run, cell, 10 if cell == 1 else 5)]
     for row in range(min(spare_rows, 6, max(map(len, labels), default=0)) if spare_rows >= 3 else 0):  # downwards
         letters = (label[row : row + 1] for label in labels)
         lines.append(Text(" " * _LABEL + "".join(fit(each, cell) for each in letters).rstrip(), MUTED))
     return lines
 
 
-def _strongest(scene: Scene, weights: np.ndarray) -> Text:
-    position = int(np.nan_to_num(weights, nan=-1).argmax())
-    return Text(f" {percent(weights[position]):>4} {fit(_token(scene, position), 12).rstrip()}")
+def _strongest_room(canvas: Canvas, columns: int) -> int:
+    """A second token is named where that leaves the map wide enough."""
+    return _STRONGEST * (2 if canvas.width - _LABEL - 2 * _STRONGEST >= 4 * min(columns, 16) else 1)
+
+
+def _strongest(scene: Scene, weights: np.ndarray, room: int) -> Text:
+    best = np.argsort(-np.nan_to_num(weights, nan=-1), kind="stable")[: room // _STRONGEST]
+    named = (f" {percent(weights[at]):>5} {_token(scene, at)} #{at}" for at in best.tolist() if weights[at] > 0)
+    return Text("".join(fit(each, _STRONGEST) for each in named).rstrip())
 
 
 def _sharing(scene: Scene, canvas: Canvas) -> Lines:
@@ -83,7 +94,8 @@ def _attention_map(scene: Scene, canvas: Canvas) -> Lines:
         fractions, caption = values / peak, f"Head {scene.head}: blue is −{peak:.3g}, orange +{peak:.3g}, × masked"
     else:  # the root brings out the small weights
         fractions, caption = np.sqrt(values), f"Head {scene.head}: where each row's token looks; × is masked"
-    room = canvas.width - _LABEL - (19 if value == "weights" else 0)
+    named = _strongest_room(canvas, values.shape[1]) if value == "weights" else 0
+    room = canvas.width - _LABEL - named
     fractions, run = pooled(fractions, room)
     cell = min(room // fractions.shape[1], 8)
     top = _caption(caption + f"; {run} positions a column" * (run > 1), canvas)
@@ -93,14 +105,15 @@ def _attention_map(scene: Scene, canvas: Canvas) -> Lines:
 
     def draw(row: int) -> Text:
         cells = canvas.cells(fractions[row], cell, signed=value == "scores")
-        return cells + _strongest(scene, values[row]) if value == "weights" else cells
+        return cells + _strongest(scene, values[row], named)
 
     return top + _token_rows(scene, canvas.height - len(top) - len(axis), draw) + axis
 
 
 def _all_heads(scene: Scene, canvas: Canvas) -> Lines:
     weights = np.where(scene.array("mask")[scene.row], scene.array("weights")[:, scene.row], np.nan)
-    room, shape = canvas.width - _LABEL - 19, scene.walk.shape
+    named = _strongest_room(canvas, weights.shape[1])
+    room, shape = canvas.width - _LABEL - named, scene.walk.shape
     fractions, run = pooled(np.sqrt(weights), room)
     cell = min(room // fractions.shape[1], 8)
     top = _caption(f"Where each head looks from {_token(scene, scene.position)}", canvas)
@@ -108,7 +121,7 @@ def _all_heads(scene: Scene, canvas: Canvas) -> Lines:
     rows = [
         _label(f"head {head:<2} KV {head // (shape.heads // shape.kv_heads)}", head == scene.head)
         + canvas.cells(fractions[head], cell)
-        + _strongest(scene, weights[head])
+        + _strongest(scene, weights[head], named)
         for head in around(scene.head, shape.heads, canvas.height - len(top) - len(axis))
     ]
     return top + rows + axis
@@ -190,17 +203,18 @@ def _routing(scene: Scene, canvas: Canvas) -> Lines:
     def draw(row: int) -> Text:
         return canvas.cells(fractions[row], cell) + Text(fit(" " + " ".join(map(str, experts[row])), listed))
 
-    return top + _token_rows(scene, canvas.height - len(top), draw)
+    axis = _ruler(fractions.shape[1], run, cell, 1 if cell == 3 and count <= 100 else 8)
+    return [*top, *_token_rows(scene, canvas.height - len(top) - 1, draw), axis]
 
 
-def _by_head(scene: Scene, canvas: Canvas, values: np.ndarray, caption: str, peak: float = 1.0) -> Lines:
+def _by_head(scene: Scene, canvas: Canvas, values: np.ndarray, brightness: np.ndarray, caption: str) -> Lines:
     """[tokens, heads] as a line for each head, with the tokens across."""
     room = canvas.width - 18
     shown = around(scene.row, len(values), room)
     cell, top = min(room // len(shown), 3), _caption(caption, canvas)
     rows = [
         _label(f"head {head}", head == scene.head, 10)
-        + canvas.cells(values[shown.start : shown.stop, head] / peak, cell)
+        + canvas.cells(brightness[shown.start : shown.stop, head], cell)
         + Text(f" {values[scene.row, head]:.3g}")
         for head in around(scene.head, values.shape[1], canvas.height - len(top) - 1)
     ]
@@ -208,18 +222,21 @@ def _by_head(scene: Scene, canvas: Canvas, values: np.ndarray, caption: str, pea
 
 
 def _decay(scene: Scene, canvas: Canvas) -> Lines:
-    return _by_head(
-        scene, canvas, scene.array("output"), "The share of each head's state that survives, token by token"
+    decays, caption = (
+        scene.array("output"),
+        "Each head's decay, token by token: the stronger the shade, the more it forgets",
     )
+    return _by_head(scene, canvas, decays, np.sqrt(np.abs(1 - decays)), caption)
 
 
 def _strength(scene: Scene, canvas: Canvas) -> Lines:
-    return _by_head(scene, canvas, scene.array("output"), "How firmly each head writes, token by token")
+    strengths = scene.array("output")
+    return _by_head(scene, canvas, strengths, strengths, "How firmly each head writes, token by token")
 
 
 def _state_sizes(scene: Scene, canvas: Canvas) -> Lines:
     norms = scene.captured.inner["norms"]
-    return _by_head(scene, canvas, norms, "The size of each head's state, token by token", typical_peak(norms))
+    return _by_head(scene, canvas, norms, norms / typical_peak(norms), "The size of each head's state, token by token")
 
 
 def _state(scene: Scene, canvas: Canvas) -> Lines:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 import numpy as np
+from rich.style import Style
 from rich.syntax import Syntax
 from rich.text import Text
 
@@ -15,7 +16,7 @@ from .axes import MATRICES
 from .canvas import ACCENT, MUTED, Lines, wrap
 from .scene import Scene, Tensor
 
-_PYTHON = Syntax("", "python", theme="github-dark", background_color="default")
+_PYTHON = Syntax("", "python", theme="github-dark")
 
 
 def _colour(axis: str) -> str:
@@ -25,20 +26,35 @@ def _colour(axis: str) -> str:
 def meaning(scene: Scene, width: int) -> Lines:
     about = scene.explanation
     title = Text.assemble((f"{about.title}. ", f"bold {palette.kind_colour(about.kind, dark=True)}"), about.sentence)
-    return [*wrap(title, width), *wrap(f"  {about.equation}", width, 4, "bold")]
+    constants = {"ε" if name == "epsilon" else name: value for name, value in scene.captured.inputs.items()}
+    given = [
+        f"{name} = {value:.4g}"
+        for name, value in constants.items()
+        if isinstance(value, int | float) and re.search(rf"\b{name}\b", about.equation)
+    ]
+    equation = Text.assemble((f"  {about.equation}", "bold"), (f"   {', '.join(given)}".rstrip(), MUTED))
+    return [*wrap(title, width), *wrap(equation, width, 4)]
+
+
+def _highlighted(python: str) -> Text:
+    """In the theme's colours, without its background."""
+    text = Text(python)
+    for start, end, style in _PYTHON.highlight(python).spans:
+        if isinstance(style, Style):
+            text.stylize(Style(color=style.color), start, end)
+    return text
 
 
 def code(scene: Scene, width: int, room: int | None = None) -> Lines:
     """The reference kernel, with the step's own lines marked. Short of room, only the last of those."""
     kernel = scene.source
-    lines = _PYTHON.highlight(kernel.text).split("\n")[: kernel.text.count("\n") + 1]
+    lines = _highlighted(kernel.text).split("\n")
     numbers, marked = range(kernel.first_line, kernel.first_line + len(lines)), kernel.marked
     if inside := sub_steps(scene.name):  # what remains once its sub-steps are done
         marked = range(max(source(inside[-1]).marked) + 1, numbers.stop)
 
     def draw(number: int, indent: int = 0) -> Lines:
         line = lines[number - numbers.start][indent:]
-        line.style = ""  # the theme's background
         gutter = Text(f"{number:>3}{'▸' if number in marked else '│'}", ACCENT if number in marked else MUTED)
         return wrap(Text.assemble(gutter, line), width, min(8 + len(line.plain) - len(line.plain.lstrip()), 16))
 
@@ -63,17 +79,12 @@ def _shape(tensor: Tensor, summed_over: str) -> Text:
     return Text.assemble("[", Text(", ").join(axes), "]")
 
 
-def _number(value: np.generic) -> str:
+def _number(value: np.generic, largest: float) -> str:
     if not isinstance(value, np.floating):
         return str(int(value.item()))
-    size = abs(value)
-    return (
-        f"{value:+.3f}"
-        if 0.001 <= size < 9.9995 or not size
-        else f"{value:+.4g}"
-        if 1 < size < 1e4
-        else f"{value:+.0e}"
-    )
+    if abs(value) >= 9999.5 or 0 < largest < 0.01:
+        return f"{value:+.1e}"
+    return f"{value:+.3f}" if abs(value) < 9.9995 else f"{value:+#.4g}".rstrip(".")
 
 
 def _values(tensor: Tensor, width: int) -> Text:
@@ -81,7 +92,8 @@ def _values(tensor: Tensor, width: int) -> Text:
         text = Text.assemble((stored.format, "bold"), f", {quantity(stored.nbytes, 'B')}")
         name = f", {printable(stored.name)}" if stored.name != "cache" else ""
         return text.append(name if text.cell_len + len(name) <= width else "", MUTED)
-    words = [_number(value) for value in tensor.values[: width // 2]]
+    largest = float(np.abs(tensor.values.astype(float)).max())
+    words = [_number(value, largest) for value in tensor.values[: width // 2]]
     while words and len(" ".join(words)) + 2 * (len(words) < tensor.values.size) > width:
         words.pop()
     return Text(" ".join(words) + " …" * (len(words) < tensor.values.size))
@@ -106,11 +118,11 @@ def dimensions(scene: Scene, width: int) -> Lines:
     letters = dict.fromkeys(letter for axis in axes for letter in axis if letter in palette.DIMENSIONS)
     parts = [Text.assemble((each, _colour(each)), (f" {palette.DIMENSIONS[each]}", MUTED)) for each in letters]
     parts += [Text("‹› summed over", MUTED)] * bool(scene.summed_over)
-    lines = [Text("    ")]
+    lines = [Text("  ")]
     for part in parts:
-        if lines[-1].cell_len + part.cell_len > width:
-            lines.append(Text("    "))
-        lines[-1] += part + Text("  ")
+        if lines[-1].cell_len + part.cell_len + 2 > width:
+            lines.append(Text("  "))
+        lines[-1] += Text("  ") + part
     return lines
 
 
