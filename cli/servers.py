@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("cutaway")
 
 _LONGEST_TIMEOUT_S = 86_400
+_OUR_KERNELS = "That is the speed of Cutaway's own kernels. For llama.cpp's on known hardware, give --machine ID."
+_BUSY = "Other programs were using the processor, so the measured times are too long to trust."
 
 
 def _option(help: str, metavar: str, **settings: Any) -> Any:
@@ -100,23 +102,24 @@ def compare(
     from rich.console import Console
 
     from ..engine.model import _thread_count
+    from ..engine.timing import is_quiet
     from ..trace import TraceError, find_machine
     from ..trace.served import beside
     from ..viz.served import served_view
     from .this_machine import calibrated_for
 
     like = None if machine is None else find_machine(machine)
-    if like is None and not _is_here(ollama, llama_server):
+    here = _is_here(ollama, llama_server)
+    if like is None and not here:
         raise TraceError("That server is on another computer. Say what hardware it has with --machine ID.")
     check_name(save_machine)
     threads = threads if like else _thread_count(threads)
     request |= {"new_tokens": tokens, "threads": threads, "processor_only": like is None or like.kind == "cpu"}
+    busy = here and not is_quiet(_thread_count(threads))
     run = measure(ollama=ollama, llama_server=llama_server, **request)
 
     cost_model = like or calibrated_for(run.shape, threads)
-    if like is None:
-        remark = "That is Cutaway's own speed here. For llama.cpp's on known hardware, give --machine ID."
-        run = replace(run, remarks=(remark, *run.remarks))
+    run = replace(run, remarks=(*[_OUR_KERNELS] * (like is None), *[_BUSY] * busy, *run.remarks))
     figures = beside(run, cost_model)
     if as_json:
         typer.echo(json.dumps(figures))

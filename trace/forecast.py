@@ -192,7 +192,6 @@ class Estimate:
         """What this estimate assumes beyond the published measurements."""
         request, machine = self.request, self.machine
         unchecked = {
-            "DeltaNet layers": "D" in self.shape.layer_kinds and not machine.calibrated_on,
             "layers in system memory": self.memory.layers_in_system_memory > 0,
             "speculation": request.draft is not None,
             "a quantised cache": request.cache_format.startswith("Q"),
@@ -208,6 +207,8 @@ class Estimate:
                 f"It was calibrated on a model {self.shape.file_bytes / largest:,.0f} times smaller, which overhead "
                 "and the processor's cache affect more. Calibrate on a larger one."
             )
+        if "D" in self.shape.layer_kinds and not machine.calibrated_on and self.prefill:
+            caveats.append("With DeltaNet layers, estimates of prefill have been too fast: see docs/accuracy.md.")
         if self.shape.experts and self.shape.quant.endswith(" bits"):
             caveats.append(
                 "The size is spread evenly over the weights. A file that keeps more bits outside its experts decodes "

@@ -123,7 +123,7 @@ def beside(run: ServerRun, machine: CostModel) -> dict[str, Any]:
         "total_s": {"measured": arrived[-1], "estimated": first + (decode["estimated"]["seconds"] if decode else 0)},
         **{"prefill": prefill, "decode": decode, "token_seconds": arrived},
         "token_gap_s": {"median": median(gaps), "longest": max(gaps)} if gaps else None,
-        "remarks": [*_doubts(run, sum(gaps)), *remarks],
+        "remarks": [*remarks, *_doubts(run, sum(gaps))],
     }
 
 

@@ -199,7 +199,9 @@ def fits_table(rows: Sequence[Mapping[str, Any]], request: Request, width: int) 
             line += ["", "", "", "", "doesn't fit" if row["decode_tokens_per_s"] is None else "context too long"]
         if row["basis"] == "measured":
             keys = ("prefill_tokens_per_s", "decode_tokens_per_s", "prompt_tokens", "by")
-            remarks[len(table)] = "  ↳ " + printable(_measured(*(row[f"measured_{key}"] for key in keys)))
+            remarks[len(table)] = printable(
+                f"  ↳ {row['quant']}, {_measured(*(row[f'measured_{key}'] for key in keys))}"
+            )
         table.append(line)
     lines = []
     for dropped in ((), (2,), (2, 5), (2, 5, 3)):

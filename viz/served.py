@@ -18,7 +18,7 @@ def served_view(figures: Mapping[str, Any]) -> RenderableType:
     title = f"{figures['model']} ({figures['quant']}, {quantity(figures['file_bytes'], 'B')}) on {figures['server']}"
     sizes = f"{request['prompt_tokens']:,} prompt tokens, {request['new_tokens']:,} new"
     phases = {name.capitalize(): figures[name] for name in ("prefill", "decode") if figures[name]}
-    notes = [f"The estimate is for {figures['machine']}, {figures['basis']}.", *figures["remarks"]]
+    notes = [f"Machine: {figures['machine']}, {figures['basis']}.", *figures["remarks"]]
     return Group(
         Text(printable(title), "bold"),
         Text(printable(f"{sizes}; shape from {figures['shape_source']}")),
