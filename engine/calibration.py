@@ -20,7 +20,7 @@ from ..trace.local import PRODUCTS, Benchmark, LocalMachine, Memory, Point, benc
 from ..weights.formats import FORMATS
 from ..weights.store import cache_dir
 from .architectures import ARCHITECTURES
-from .calibration_bench import Bench
+from .calibration_bench import Bench, Surroundings
 from .errors import EngineError
 from .kernels import reference
 from .model import Model, _thread_count
@@ -55,22 +55,27 @@ def calibrate(
         cache_format = "F16" if kernels == "fast" else "F32"
     wanted = list(dict.fromkeys(_runnable(each) for shape in shapes for each in benchmarks_for(shape, cache_format)))
     wanted = [each for each in wanted if hasattr(reference, each.kind)]
-    path, format = stored_path(kernels, threads), wanted[0].format
+    path, surroundings = stored_path(kernels, threads), Surroundings.of(shapes[0], wanted[0].format)
     with KERNEL_LOCK:
         stored = read_stored(path, _fingerprint())
         if afresh or stored is None or (stored["busy"] and is_quiet(threads)):
             stored = {"version": VERSION, "fingerprint": _fingerprint(), "busy": False, "memory": {}, "timings": {}}
-        missing = [each for each in wanted if str(each) not in stored["timings"]]
-        needs_memory = format not in stored["memory"]
-        if missing or needs_memory:
+        missing = [each for each in wanted if _key(each, surroundings) not in stored["timings"]]
+        if missing or str(surroundings) not in stored["memory"]:
             _log.info("Measuring this machine with micro-benchmarks. It takes a few seconds, and the result is kept.")
-            _measure(stored, shapes[0], kernels, threads, format, cache_format if needs_memory else None, missing)
+            _measure(stored, shapes[0], kernels, threads, surroundings, cache_format, missing)
             try:
                 write_atomically(path, json.dumps(stored))
             except OSError as error:
                 _log.warning("Can't keep the calibration (%s). Set CUTAWAY_CACHE to a folder you can write.", error)
-    timings = {each: tuple(Point(*point) for point in stored["timings"][str(each)]) for each in wanted}
-    return LocalMachine(processor_name(), kernels, threads, Memory(**stored["memory"][format]), timings, stored["busy"])
+    timings = {each: tuple(Point(*point) for point in stored["timings"][_key(each, surroundings)]) for each in wanted}
+    memory = Memory(**stored["memory"][str(surroundings)])
+    return LocalMachine(processor_name(), kernels, threads, memory, timings, stored["busy"])
+
+
+def _key(benchmark: Benchmark, surroundings: Surroundings) -> str:
+    """A product's time hardly depends on what ran before it. That of a small operation does."""
+    return str(benchmark) if benchmark.kind in PRODUCTS else f"{benchmark} among {surroundings.layer_megabytes} MB"
 
 
 def _runnable(benchmark: Benchmark) -> Benchmark:
@@ -85,23 +90,23 @@ def _measure(
     shape: ModelShape,
     kernels: str,
     threads: int,
-    format: str,
-    cache_format: str | None,
+    surroundings: Surroundings,
+    cache_format: str,
     benchmarks: list[Benchmark],
 ) -> None:
-    """Add to `stored`: the benchmarks, and with a cache format also memory and Python."""
+    """Add the benchmarks to `stored`, and memory and Python if it lacks them."""
     architecture = ARCHITECTURES.get(shape.architecture)
     kernel_set = importlib.import_module(f".kernels.{kernels}", __package__)
     products = [[each] for each in benchmarks if each.kind in PRODUCTS]  # one at a time: each has many weights
     with Watch(threads) as watch, np.errstate(all="ignore"):
-        bench = Bench(kernel_set, threads, format, bool(architecture and architecture.adjacent_pairs))
-        if cache_format:
-            stored["memory"][format] = bench.memory(
-                shape.heads // shape.kv_heads, shape.head_size, cache_format
-            )._asdict()
+        bench = Bench(kernel_set, threads, surroundings, bool(architecture and architecture.adjacent_pairs))
+        if str(surroundings) not in stored["memory"]:
+            memory = bench.memory(shape.heads // shape.kv_heads, shape.head_size, cache_format)
+            stored["memory"][str(surroundings)] = memory._asdict()
         for group in filter(None, [*products, [each for each in benchmarks if each.kind not in PRODUCTS]]):
-            timings = bench.time(group, seconds=0.7 if group[0].format == format or group not in products else 0.3)
-            stored["timings"] |= {str(each): points for each, points in timings.items()}
+            minor = group in products and group[0].format != surroundings.format
+            timings = bench.time(group, seconds=0.3 if minor else 0.7)
+            stored["timings"] |= {_key(each, surroundings): points for each, points in timings.items()}
     stored["busy"] |= watch.crowding.busy
 
 

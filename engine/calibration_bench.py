@@ -13,10 +13,11 @@ from pathlib import Path
 from statistics import median_low
 from time import perf_counter
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
-from ..trace import Pass
+from ..trace import ModelShape, Pass
 from ..trace.local import PRODUCTS, Benchmark, Memory, Point, coordinates
 from . import counting
 from .calibration_probes import MATRICES, Operands, Probe, Workshop, matrix_shape
@@ -51,11 +52,28 @@ def _beyond_the_caches() -> int:
     return min(wanted, max(psutil.virtual_memory().available // 4, 32 * MEGABYTE))
 
 
-class Bench:
-    """`format` is that of the ballast: the weights that are streamed to push everything else out of the caches."""
+class Surroundings(NamedTuple):
+    """What runs around an operation. The more bytes a layer streams, the less of Python stays in cache."""
 
-    def __init__(self, kernels: ModuleType, threads: int, format: str, adjacent_pairs: bool) -> None:
-        self.kernels, self.threads, self.format = kernels, threads, format
+    format: str
+    layer_megabytes: int  # that one token reads in one layer: 4, 8 or 16
+    mixture: bool
+
+    @classmethod
+    def of(cls, shape: ModelShape, format: str) -> "Surroundings":
+        last = shape.layer_matrices(shape.layers - 1)
+        read = sum(shape.stored_bytes(m._replace(copies=min(m.copies, shape.active_experts or 1))) for m in last)
+        return cls(format, min((4, 8, 16), key=lambda size: abs(size * MEGABYTE - read)), shape.experts > 0)
+
+    def __str__(self) -> str:
+        return f"{self.format} {'mixture' if self.mixture else 'dense'} layers of {self.layer_megabytes} MB"
+
+
+class Bench:
+    """Holds the ballast: weights that are streamed to push everything else out of the caches."""
+
+    def __init__(self, kernels: ModuleType, threads: int, surroundings: Surroundings, adjacent_pairs: bool) -> None:
+        self.kernels, self.threads, self.surroundings, format = kernels, threads, surroundings, surroundings.format
         if hasattr(kernels, "use_threads"):
             kernels.use_threads(threads)
         self.workshop = Workshop(kernels, adjacent_pairs)
@@ -85,10 +103,16 @@ class Bench:
             return size / _typical(times[warming * len(matrices) :])
 
         rates = _medians(lambda: [rate(self.ballast[:count]) for count in counts], 0.05 if self.slow else 0.4)
-        small = self.workshop.layers(1, self.format, 256, 256, group, head_size) * 6
-        large = self.workshop.layers(1 if self.slow else 6, self.format, 512, 2048, group, head_size)
-        prefill = self._python(small, 32, cache_format), self._python(large, 128, cache_format)
-        decode = self._python(small, 1, cache_format), self._python(large * (1 if self.slow else 4), 1, cache_format)
+
+        def python(tokens: int, size: int, count: int, laps: int) -> float:
+            format, _, mixture = self.surroundings
+            if self.slow:
+                size, count, laps = min(size, MEGABYTE), 1, 2
+            blocks = self.workshop.layers(count, format, size, mixture, group, head_size)
+            return self._python(blocks * laps, tokens, cache_format)
+
+        prefill = python(32, 0, 1, 6), python(128, 4 * MEGABYTE, 6, 1)
+        decode = python(1, 0, 1, 6), python(1, self.surroundings.layer_megabytes * MEGABYTE, 6, 4)
         return Memory([count * size for count in counts], rates, self._plain_rate(), prefill, decode)
 
     def _plain_rate(self) -> float:
@@ -162,7 +186,7 @@ class Bench:
 
     def _streamed(self, probe: Probe, copy: int, after_product: bool) -> float:
         kernel, operands = getattr(self.kernels, probe.benchmark.kind), self._as_just_written(probe, copy)
-        self._stream(after_product)
+        self._stream(after_product * self.surroundings.layer_megabytes // 4)
         seconds = _timed(kernel, operands)
         return (seconds + _timed(kernel, operands)) / 2 if probe.benchmark.kind in _IN_PAIRS else seconds
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..trace.local import Benchmark
 from ..weights.formats import FORMATS
 from .attention import Attention
-from .feed_forward import FeedForward
+from .feed_forward import Experts, FeedForward
 from .kernels.operands import KVCache, Matrix
 from .rotary import Rotary, frequencies
 from .transformer import Block
@@ -157,16 +157,21 @@ class Workshop:
                 copies = [(x, *others.get(benchmark.kind, lambda x: (x,))(x)) for _ in range(self._copies(T))]
                 yield Probe(benchmark, T, copies, tuple(i for i, each in enumerate(copies[0]) if each is x))
 
-    def layers(self, count: int, format: str, width: int, hidden: int, group: int, D: int) -> list[Block]:
-        """Ordinary layers, for timing the Python between their operations."""
+    def layers(self, count: int, format: str, size: int, mixture: bool, group: int, D: int) -> list[Block]:
+        """Layers of roughly `size` bytes, for timing the Python between their operations."""
+        width = 512 if size >= 2**20 else 256
         K = FORMATS[format].block_weights // math.gcd(FORMATS[format].block_weights, group * D)
         attention = [(K * group * D, width), (K * D, width), (K * D, width), (width, K * group * D)]
         rotary, norm = Rotary(frequencies(D, 10_000), self.adjacent_pairs), np.full(width, 1e-4, np.float32)
+        stack = (CHOSEN,) * mixture  # every expert is chosen, so that all of those bytes are read
+        hidden = 256 * max(size // (3 * 256 * math.prod(stack) * _row_bytes(format, width)), 1)
+        network = [(*stack, hidden, width), (*stack, hidden, width), (*stack, width, hidden)]
 
         def layer() -> Block:
-            q, k, v, output, *network = self.matrices(format, [*attention, *[(hidden, width)] * 2, (width, hidden)])
+            q, k, v, output, gate, up, down, router = self.matrices(format, [*attention, *network, (CHOSEN, width)])
             mixer = Attention(q, k, v, None, None, None, output, rotary, D, D**-0.5, None, 1e-5)
-            return Block(norm, mixer, None, norm, FeedForward(*network, gelu=False), None, 1e-5, 1.0)
+            rest = Experts(router, gate, up, down, None, CHOSEN) if mixture else FeedForward(gate, up, down, gelu=False)
+            return Block(norm, mixer, None, norm, rest, None, 1e-5, 1.0)
 
         return [layer() for _ in range(count)]
 
