@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cutaway.engine.kernels import fast, reference
-from cutaway.engine.kernels.fast.formats import FORMATS, Floating
+from cutaway.engine.kernels.fast.formats import FORMATS, Quantised
 from cutaway.engine.kernels.operands import KVCache, Matrix
 
 
@@ -34,11 +34,20 @@ def random_matrix(rng, format, *shape):
     return matrix, gguf.dequantize(stored, kind).astype(np.float64)
 
 
-def assert_product(format, ours, wanted):
-    """Rounding activations to bytes costs about 0.6% of a typical result."""
-    limit = 1e-5 if isinstance(FORMATS.get(format, Floating), Floating) or format not in FORMATS else 0.012
+def activations(rng, format, *shape):
+    """Some inputs, and what they should be rounded to: whole steps, a 127th of the largest in their group."""
+    if not isinstance(FORMATS.get(format), Quantised):
+        return (x := normal(rng, *shape)), x
+    wholes, fractions = rng.integers(-126, 127, shape), rng.uniform(-0.45, 0.45, shape)
+    peaks = np.arange(rng.integers(16), shape[-1], 16)
+    wholes[..., peaks], fractions[..., peaks] = rng.choice([-127, 127], len(peaks)), 0
+    steps = rng.uniform(0.001, 0.1, (*shape[:-1], shape[-1] // 32)).repeat(32, axis=-1)
+    return ((wholes + fractions) * steps).astype(np.float32), wholes * steps
+
+
+def assert_close(ours, wanted):
     assert ours.shape == wanted.shape
-    assert np.sqrt(np.mean((ours - wanted) ** 2) / np.mean(wanted**2)) < limit
+    assert np.abs(ours - wanted).max() < 1e-5 * np.abs(wanted).max()
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "TQ2_0"])
@@ -48,8 +57,8 @@ def test_projection_and_embedding(format):
     for outputs, blocks in ((31, 1), (64, 3), (203, 7)):
         matrix, weights = random_matrix(rng, format, outputs, blocks * block if block > 1 else 37 * blocks)
         for tokens in (1, 2, 3, 5, 6, 7, 8, 9, 23, 133, 300):
-            x = normal(rng, tokens, matrix.inputs)
-            assert_product(format, fast.projection(x, matrix), x @ weights.T)
+            x, rounded = activations(rng, format, tokens, matrix.inputs)
+            assert_close(fast.projection(x, matrix), rounded @ weights.T)
         ids = np.array([outputs - 1, 0, 5], np.int32)
         assert np.allclose(fast.embedding(ids, matrix), weights[ids], rtol=1e-5, atol=1e-4)
 
@@ -59,8 +68,9 @@ def test_projection_and_embedding(format):
 def test_expert_projection(format, tokens, inputs_each):
     rng = np.random.default_rng(tokens)
     matrix, weights = random_matrix(rng, format, 7, 45, 256)
-    x, experts = normal(rng, tokens, inputs_each, 256), rng.random((tokens, 7)).argsort()[:, :3].astype(np.int32)
-    assert_product(format, fast.expert_projection(x, matrix, experts), (weights[experts] @ x[..., None])[..., 0])
+    x, rounded = activations(rng, format, tokens, inputs_each, 256)
+    experts = rng.random((tokens, 7)).argsort()[:, :3].astype(np.int32)
+    assert_close(fast.expert_projection(x, matrix, experts), (weights[experts] @ rounded[..., None])[..., 0])
 
 
 def test_a_nan_is_not_rounded_away():

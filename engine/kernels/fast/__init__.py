@@ -36,7 +36,7 @@ __all__ = [
     "use_threads",
 ]
 
-use_threads = TEAM.resize
+use_threads = TEAM.use
 
 # Having freed one block this large, glibc keeps smaller ones for reuse. Otherwise it hands each of prefill's
 # activations back to the system, and every operation waits for fresh pages.

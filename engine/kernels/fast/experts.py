@@ -10,9 +10,9 @@ from ..simd.instructions import exp
 from ..simd.processor import TILE
 from ..simd.threads import BOARD, in_parallel
 from ..simd.values import Pointer, Variable, constant, i32, i64, running_sum, where
-from .formats import Quantised
-from .projection import Spare, projection
-from .tiles import WORTH_SHARING, Product, layout_for, round_to_bytes
+from .activations import Staging
+from .projection import projection
+from .tiles import WORTH_SHARING, Product, layout_for
 
 
 @kernel
@@ -68,24 +68,23 @@ def _expert_projection(
     board: Pointer,
     tiles: Pointer,
     x: Pointer,
-    rounded: Pointer,
+    staged: Pointer,
     experts: Pointer,
     notes: Pointer,
     y: Pointer,
     *,
     format: str,
 ) -> None:
-    layout, (stored, tile_count, tile_bytes) = layout_for(format), tiles.shape
+    product, (stored, tile_count, tile_bytes) = Product(layout_for(format), x, staged, y), tiles.shape
     count, ends, used, order = (notes + part * stored for part in range(4))
     count.size = stored
     busy = _group_by_expert(experts, count, ends, used, order).value
-    if isinstance(layout, Quantised):
-        round_to_bytes(board, x, rounded, layout)
+    product.stage(board)
     places_for_each_row = experts.shape[1] // x.shape[1]  # k on the way up, 1 on the way down
     for item, scratch in in_parallel(board, busy * tile_count, experts.size * tile_count * tile_bytes > WORTH_SHARING):
         expert, tile = used[item // tile_count], item % tile_count
         places = order + ends[expert] + -count[expert]
-        Product(layout, x, rounded, y).multiply_tile(
+        product.multiply_tile(
             tiles + (expert * tile_count + tile) * tile_bytes,
             tile * TILE,
             count[expert],
@@ -102,5 +101,5 @@ def expert_projection(x: np.ndarray, weight: Matrix, experts: np.ndarray) -> np.
         return reference.expert_projection(x, weight, experts)
     y = np.empty((*experts.shape, weight.outputs), np.float32)
     notes = np.zeros(3 * weight.shape[0] + experts.size, np.int64)
-    _expert_projection(weight.format)(BOARD, weight.packed, x, Spare.for_rounding(x), experts, notes, y)
+    _expert_projection(weight.format)(BOARD, weight.packed, x, Staging.room_for(x), experts, notes, y)
     return y

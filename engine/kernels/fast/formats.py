@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..simd.instructions import from_half, look_up
-from ..simd.values import Pointer, Value, f32, i32, u8, u16, u32
+from ..simd.values import Index, Pointer, Value, as_value, f32, i32, u8, u16, u32
 
 
 class Block(NamedTuple):
@@ -21,7 +21,7 @@ class Block(NamedTuple):
     start: Pointer
     rows: int
 
-    def word(self, offset: int) -> Value:
+    def word(self, offset: Index) -> Value:
         return (self.start + offset * self.rows).view(u32).load(0, self.rows)
 
     def short(self, offset: int) -> Value:
@@ -33,10 +33,9 @@ class Block(NamedTuple):
     def byte(self, offset: int) -> Value:
         return self.word(offset - offset % 4) >> 8 * (offset % 4) & 0xFF
 
-    def bits(self, offset: int, shift: int, count: int, to: int = 0) -> Value:
+    def bits(self, offset: Index, shift: Index, count: int, to: int = 0) -> Value:
         """From each of four bytes, `count` bits starting at bit `shift`, moved to start at bit `to`."""
-        word = self.word(offset)
-        return (word >> shift - to if shift >= to else word << to - shift) & 0x01010101 * (2**count - 1 << to)
+        return self.word(offset) >> as_value(shift).to(u32) << to & 0x01010101 * (2**count - 1 << to)
 
 
 Scales = tuple[Value, Value | None]
@@ -49,7 +48,7 @@ class Quantised(NamedTuple):
     group: int  # weights that share a scale
     largest: int  # bounds q; 128 means that q is signed
     zero_point: int
-    quad: Callable[[Block, int], Value]  # from the place in the block of the first of the four
+    quad: Callable[[Block, Index], Value]  # from the place in the block of the first of the four
     scales: Callable[[Block, int], Scales]  # from the number of the group
     has_minimum: bool = False
 
@@ -69,22 +68,22 @@ def _scale_and_offset(block: Block, group: int) -> Scales:
     return block.half(0), -block.half(2)
 
 
-def _nibbles(block: Block, start: int, i: int) -> Value:
+def _nibbles(block: Block, start: Index, i: Index) -> Value:
     """32 weights in 16 bytes: the first 16 in the low halves, the rest in the high halves."""
     return block.bits(start + i % 16, 4 * (i // 16), 4)
 
 
-def _five_bits(block: Block, start: int, i: int) -> Value:
+def _five_bits(block: Block, start: int, i: Index) -> Value:
     """A word of fifth bits, then the nibbles. The product copies four bits so that one lands on bit 4 of each byte."""
-    return _nibbles(block, start + 4, i) | (block.word(start) >> i & 15) * 0x02040810 & 0x10101010
+    return _nibbles(block, start + 4, i) | (block.word(start) >> as_value(i).to(u32) & 15) * 0x02040810 & 0x10101010
 
 
-def _two_bits(block: Block, start: int, i: int, to: int = 0) -> Value:
+def _two_bits(block: Block, start: int, i: Index, to: int = 0) -> Value:
     """128 weights in 32 bytes, whose bit pairs belong to weights 32 apart."""
     return block.bits(start + 32 * (i // 128) + i % 32, 2 * (i // 32 % 4), 2, to)
 
 
-def _k_nibbles(block: Block, start: int, i: int) -> Value:
+def _k_nibbles(block: Block, start: int, i: Index) -> Value:
     """64 weights in 32 bytes: the first 32 in the low halves."""
     return block.bits(start + 32 * (i // 64) + i % 32, 4 * (i // 32 % 2), 4)
 
@@ -95,7 +94,7 @@ def _q2_k_scales(block: Block, group: int) -> Scales:
     return block.half(80) * (both & 15).to(f32), block.half(82) * (both >> 4).to(f32)
 
 
-def _q3_k_quad(block: Block, i: int) -> Value:
+def _q3_k_quad(block: Block, i: Index) -> Value:
     """32 bytes of third bits, 64 of low pairs, 12 of 6-bit scales, and their scale."""
     return _two_bits(block, 32, i) | block.bits(i % 32, i // 32, 1, to=2)
 
@@ -116,12 +115,12 @@ def _q4_k_scales(block: Block, group: int) -> Scales:
     return block.half(0) * scale.to(f32), block.half(2) * minimum.to(f32)
 
 
-def _q5_k_quad(block: Block, i: int) -> Value:
+def _q5_k_quad(block: Block, i: Index) -> Value:
     """Q4_K with 32 bytes of fifth bits before the nibbles."""
     return _k_nibbles(block, 48, i) | block.bits(16 + i % 32, i // 32, 1, to=4)
 
 
-def _q6_k_quad(block: Block, i: int) -> Value:
+def _q6_k_quad(block: Block, i: Index) -> Value:
     """128 bytes of nibbles, 64 of high pairs, 16 signed scales, and their scale."""
     return block.bits(64 * (i // 128) + i % 64, 4 * (i // 64 % 2), 4) | _two_bits(block, 128, i, to=4)
 
@@ -134,7 +133,7 @@ def _q6_k_scales(block: Block, group: int) -> Scales:
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-def _levels(block: Block, start: int, i: int) -> Value:
+def _levels(block: Block, start: int, i: Index) -> Value:
     return look_up(_LEVELS, _nibbles(block, start + 16 * (i // 32), i % 32).view(u8)).view(u32)
 
 
@@ -163,18 +162,3 @@ FORMATS: dict[str, Quantised | Floating] = {
     "IQ4_NL": Quantised(32, 18, (0,), 32, SIGNED, 0, lambda block, i: _levels(block, 2, i), _one_scale),
     "IQ4_XS": Quantised(256, 136, (0, 2), 32, SIGNED, 0, lambda block, i: _levels(block, 8, i), _iq4_xs_scales),
 }
-
-
-def weights_of(layout: Quantised | Floating, block: Block) -> list[Value]:
-    """Every weight of a block, in order, as float32."""
-    if isinstance(layout, Floating):
-        return [layout.value(block)]
-    weights = []
-    for group in range(layout.weights // layout.group):
-        scale, minimum = layout.scales(block, group)
-        for i in range(group * layout.group, (group + 1) * layout.group, 4):
-            quad = layout.quad(block, i).view(i32)
-            for byte in range(4):
-                weight = ((quad << 24 - 8 * byte >> 24) - layout.zero_point).to(f32) * scale
-                weights.append(weight if minimum is None else weight - minimum)
-    return weights

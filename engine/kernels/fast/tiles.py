@@ -1,36 +1,26 @@
 """One tile of a matrix times some tokens: the loop in which a model spends nearly all its time.
 
-A few tokens (decode) wait on memory. Each weight is unpacked in a register and used at once, while the bytes
-further on are already being fetched.
+A few tokens (decode, or verifying drafts) wait on memory. Each weight is unpacked in a register and used at once,
+while the bytes further on are already being fetched.
 
 Many tokens (prefill) wait on arithmetic. The tile is unpacked once into scratch memory, and each weight that is
 loaded from there serves several tokens, whose running sums stay in registers.
-
-Quantised weights meet activations rounded to bytes, since a byte instruction does four times the work of a float one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..simd.control import either, in_steps, loop
-from ..simd.instructions import (
-    UNSIGNED_WEIGHTS_ONLY,
-    ByteDot,
-    absolute,
-    across,
-    lane_sum,
-    nearest_integer,
-    prefetch,
-)
-from ..simd.processor import FLOAT_TOKENS, SIMD, TILE
-from ..simd.threads import in_parallel
-from ..simd.values import Pointer, Value, constant, f32, i8, i32, maximum, running_sum, u8, u32, where
-from .formats import FORMATS, SIGNED, Block, Floating, Quantised, weights_of
+from ..simd.control import either, in_batches, in_steps, loop
+from ..simd.instructions import UNSIGNED_WEIGHTS_ONLY, ByteDot, prefetch
+from ..simd.processor import BYTE_TOKENS, CACHE_LINE, FLOAT_TOKENS, TILE
+from ..simd.values import Index, Pointer, Value, constant, f32, i8, i32, local_array, running_sum, u8, u32
+from .activations import round_to_bytes, rounded_size, space_out, spaced_size
+from .formats import FORMATS, SIGNED, Block, Floating, Quantised, Scales
 
-FEW_TOKENS = 8
-BYTE_TOKENS = 4  # each needs two running sums: integers within a group, floats across groups
-LOOK_AHEAD = 4096  # bytes; about what memory delivers while one request is on its way
+FEW_TOKENS = 6
+LOOK_AHEAD = 8192  # bytes; more than memory delivers while one request is on its way
 WORTH_SHARING = 2**15  # weight bytes times tokens, below which starting other threads costs more than it saves
+RUN = 64  # weights of a block that are unrolled: all 256 of a large one would overflow the registers
 
 
 def layout_for(format: str) -> Quantised | Floating:
@@ -41,55 +31,71 @@ def layout_for(format: str) -> Quantised | Floating:
     return layout
 
 
-def prefers_floats(layout: Quantised | Floating) -> bool:
-    """Without VNNI, 64 signed bytes take AVX-512 four instructions: as many as floats, which need no scales."""
-    return isinstance(layout, Floating) or (SIMD == "avx512" and layout.largest == SIGNED)
+class Group(NamedTuple):
+    """Some weights of a tile that share a scale."""
+
+    number: Value  # along the row
+    quads: Iterator[Value]
+    scales: Callable[[], Scales]
 
 
-def rounded_size(inputs: Value, layout: Quantised) -> Value:
-    return inputs // layout.group * (layout.group + 8)
+def _groups(layout: Quantised, tile: Pointer, inputs: Value, fetch: bool) -> Iterator[Group]:
+    """Loop over a tile's groups. With `fetch`, each quad asks for its share of the cache lines further on."""
+    run, per_block = min(RUN, layout.weights), layout.weights // layout.group
+    run_bytes = layout.size * TILE * run // layout.weights
+    ahead = LOOK_AHEAD + (run_bytes * 2 if per_block > 1 else 0)  # a large block is not read in order
+    lines = range(0, run_bytes if fetch else 0, CACHE_LINE)
+
+    def quads(block: Block, run_number: Index, start: int) -> Iterator[Value]:
+        for i in range(start, start + layout.group, 4):
+            for line in lines[len(lines) * i // run : len(lines) * (i + 4) // run]:
+                prefetch(block.start, run_number * run_bytes + (ahead + line))
+            yield layout.quad(block, run_number * run + i)
+
+    for index in loop(inputs // layout.weights):
+        block = Block(tile + index * (layout.size * TILE), TILE)
+        if per_block == 1:
+            yield Group(index, quads(block, 0, 0), lambda block=block: layout.scales(block, 0))
+            continue
+        kept = local_array(f32, per_block * 2 * TILE)
+        for group in range(per_block):
+            _store_scales(kept + group * 2 * TILE, layout.scales(block, group))
+        for run_number in loop(layout.weights // run, unroll=False):
+            for start in range(0, run, layout.group):
+                group = run_number * (run // layout.group) + start // layout.group
+                scales = kept + group * (2 * TILE)
+                yield Group(
+                    index * per_block + group,
+                    quads(block, run_number, start),
+                    lambda at=scales: _load_scales(layout, at),
+                )
 
 
-def round_to_bytes(board: Pointer, x: Pointer, rounded: Pointer, layout: Quantised) -> None:
-    """Each group of activations becomes its bytes, their step, and what their sum contributes to a product."""
-    inputs, group = x.shape[-1], layout.group
-    for token, _ in in_parallel(board, x.size // inputs, x.size > 2**14):
-        for index in loop(inputs // group):
-            values = x.load(token * inputs + index * group, group)
-            step = across(maximum, absolute(values)) * (1 / 127) + lane_sum(values * 0)  # a NaN must not get lost
-            whole = nearest_integer(values * where(step > 1e-30, 1 / step, 0))
-            target = rounded + token * rounded_size(inputs, layout) + index * (group + 8)
-            target.view(i8)[0] = whole.to(i8)
-            (target + group).view(f32)[0] = step
-            if layout.has_minimum:
-                (target + group).view(f32)[1] = step * lane_sum(whole).to(f32)
-            else:
-                (target + group).view(i32)[1] = lane_sum(whole) * -layout.zero_point
+def _store_scales(place: Pointer, scales: Scales) -> None:
+    for which, vector in enumerate(scales):
+        if vector is not None:
+            place.view(f32)[which * TILE] = vector
+
+
+def _load_scales(layout: Quantised, place: Pointer) -> Scales:
+    return place.view(f32).load(0, TILE), place.view(f32).load(TILE, TILE) if layout.has_minimum else None
 
 
 def _byte_product(layout: Quantised, tile: Pointer, inputs: Value, rows: Sequence[Pointer], fetch: bool) -> list[Value]:
     sums = [running_sum(TILE) for _ in rows]
-    groups = layout.weights // layout.group
-    for index in loop(inputs // layout.weights):
-        block = Block(tile + index * (layout.size * TILE), TILE)
-        for group in range(groups):
-            xs = [row + (index * groups + group) * (layout.group + 8) for row in rows]
-            starts = [(x + layout.group).view(i32)[1] if layout.zero_point else constant(0, i32) for x in xs]
-            dots = [ByteDot(start.spread(TILE), layout.largest) for start in starts]
-            for i in range(0, layout.group, 4):
-                place = group * layout.group + i
-                if fetch:  # this quad's share of the block's cache lines
-                    first, end = (-(-layout.size * TILE * p // (64 * layout.weights)) * 64 for p in (place, place + 4))
-                    prefetch(block.start, LOOK_AHEAD + first, end - first)
-                weights = layout.quad(block, place).view(i8 if layout.largest == SIGNED else u8)
-                for dot, x in zip(dots, xs, strict=True):
-                    dot.add(weights, (x + i).view(i32)[0].spread(TILE).view(i8))
-            scale, least = layout.scales(block, group)
-            for total, dot, x in zip(sums, dots, xs, strict=True):
-                extras = (x + layout.group).view(f32)
-                total.value += dot.total().to(f32) * (scale * extras[0])
-                if least is not None:
-                    total.value -= least * extras[1]
+    for group in _groups(layout, tile, inputs, fetch):
+        xs = [row + group.number * (layout.group + 8) for row in rows]
+        starts = [(x + layout.group).view(i32)[1] if layout.zero_point else constant(0, i32) for x in xs]
+        dots = [ByteDot(start.spread(TILE), layout.largest) for start in starts]
+        for place, quad in enumerate(group.quads):
+            for dot, x in zip(dots, xs, strict=True):
+                dot.add(quad.view(i8 if layout.largest == SIGNED else u8), x.view(i32)[place].spread(TILE).view(i8))
+        scale, least = group.scales()
+        for total, dot, x in zip(sums, dots, xs, strict=True):
+            extras = (x + layout.group).view(f32)
+            total.value += dot.total().to(f32) * (scale * extras[0])
+            if least is not None:
+                total.value -= least * extras[1]
     return [total.value for total in sums]
 
 
@@ -101,35 +107,30 @@ def _float_product(layout: Floating, tile: Pointer, inputs: Value, rows: Sequenc
         for index in (first + offset for offset in range(width)):
             weights = layout.value(Block(tile + index * (layout.size * TILE), TILE))
             for total, row in zip(sums, rows, strict=True):
-                total.value += weights * row[index]
+                total.value += weights * row.view(f32)[index]
     return [total.value for total in sums]
 
 
 def _unpack(layout: Quantised | Floating, tile: Pointer, inputs: Value, scratch: Pointer) -> Quantised | Floating:
     """Write the tile to scratch in a format that takes no work to read, and return that format."""
-    as_floats = prefers_floats(layout)
-    for index in loop(inputs // layout.weights):
-        block = Block(tile + index * (layout.size * TILE), TILE)
-        prefetch(block.start, LOOK_AHEAD, layout.size * TILE)
-        if as_floats or isinstance(layout, Floating):
-            for i, weights in enumerate(weights_of(layout, block)):
-                scratch.view(f32)[(index * layout.weights + i) * TILE] = weights
-            continue
-        for group in range(groups := layout.weights // layout.group):
-            target = scratch + (index * groups + group) * ((layout.group + 8) * TILE)
-            for i in range(0, layout.group, 4):
-                (target + i * TILE).view(u32)[0] = layout.quad(block, group * layout.group + i)
-            for place, scales in enumerate(layout.scales(block, group)):
-                if scales is not None:
-                    (target + layout.group * TILE).view(f32)[place * TILE] = scales
-    if as_floats or isinstance(layout, Floating):
+    if isinstance(layout, Floating):
+        for index in loop(inputs):
+            block = Block(tile + index * (layout.size * TILE), TILE)
+            prefetch(block.start, LOOK_AHEAD, layout.size * TILE)
+            scratch.view(f32)[index * TILE] = layout.value(block)
         return FORMATS["F32"]
-
-    def read_scales(block: Block, group: int) -> tuple[Value, Value | None]:
-        least = block.word(layout.group + 4).view(f32) if layout.has_minimum else None
-        return block.word(layout.group).view(f32), least
-
-    return layout._replace(weights=layout.group, size=layout.group + 8, quad=Block.word, scales=read_scales)
+    size = layout.group + (8 if layout.has_minimum else 4)
+    for group in _groups(layout, tile, inputs, fetch=True):
+        target = scratch + group.number * (size * TILE)
+        for place, quad in enumerate(group.quads):
+            target.view(u32)[place * TILE] = quad
+        _store_scales(target + layout.group * TILE, group.scales())
+    return layout._replace(
+        weights=layout.group,
+        size=size,
+        quad=Block.word,
+        scales=lambda block, _: _load_scales(layout, block.start + layout.group * TILE),
+    )
 
 
 class Product(NamedTuple):
@@ -137,8 +138,14 @@ class Product(NamedTuple):
 
     layout: Quantised | Floating
     x: Pointer  # float32 [..., inputs]
-    rounded: Pointer  # the same rows as bytes, for quantised weights
+    staged: Pointer  # the same rows, once `stage` has prepared them
     y: Pointer  # float32 [..., outputs]
+
+    def stage(self, board: Pointer) -> None:
+        if isinstance(self.layout, Floating):
+            space_out(board, self.x, self.staged)
+        else:
+            round_to_bytes(board, self.x, self.staged, self.layout)
 
     def multiply_tile(
         self,
@@ -152,13 +159,14 @@ class Product(NamedTuple):
         inputs = self.x.shape[-1]
         for few in either(tokens <= FEW_TOKENS):
             layout, weights = (self.layout, tile) if few else (_unpack(self.layout, tile, inputs, scratch), scratch)
-            widths = (4, 2) if few else (FLOAT_TOKENS, 4) if isinstance(layout, Floating) else (BYTE_TOKENS,)
-            for first, width in in_steps(tokens, widths):
-                sources, targets = zip(*(rows_of(first + token) for token in range(width)), strict=True)
+            widest = FLOAT_TOKENS if isinstance(layout, Floating) and not few else BYTE_TOKENS
+            for batch in in_batches(tokens, (1, widest // 2, widest) if few else (widest // 2, widest)):
+                sources, targets = zip(*map(rows_of, batch), strict=True)
                 if isinstance(layout, Floating):
-                    sums = _float_product(layout, weights, inputs, [self.x + row * inputs for row in sources], few)
+                    rows = [self.staged + row * spaced_size(inputs) for row in sources]
+                    sums = _float_product(layout, weights, inputs, rows, few)
                 else:
-                    rows = [self.rounded + row * rounded_size(inputs, layout) for row in sources]
+                    rows = [self.staged + row * rounded_size(inputs, layout) for row in sources]
                     sums = _byte_product(layout, weights, inputs, rows, few)
                 self._store(sums, targets, first_output)
 

@@ -1,17 +1,21 @@
 """Loops and branches that happen at run time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import pairwise
 
 from numba.core import cgutils
 
-from .values import Index, Value, as_value, emit, i64
+from .values import Index, Value, as_value, emit, i64, minimum, opaque
 
 
-def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+def loop(start: Index, stop: Index | None = None, step: Index = 1, unroll: bool = True) -> Iterator[Value]:
     """Like `range`. The body is written down once, so don't `break` out of it."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    with cgutils.for_range_slice(emit(), *(as_value(bound).llvm for bound in bounds)) as (index, _):
+    start, stop, step = map(as_value, bounds)
+    if not unroll:  # the compiler can't unroll a loop fully if it can't see where it ends
+        stop = opaque(stop)
+    with cgutils.for_range_slice(emit(), start.llvm, stop.llvm, step.llvm) as (index, _):
         yield Value(index, i64)
 
 
@@ -52,3 +56,15 @@ def in_steps(count: Index, widths: Iterable[int]) -> Iterator[tuple[Value, int]]
             for first in loop(done, end, width):
                 yield first, width
         done = end
+
+
+def in_batches(count: Value, widths: Sequence[int]) -> Iterator[list[Value]]:
+    """Cover `count` items with lists of their numbers, using the narrowest width that holds what is left.
+
+    A list that is too long repeats the last item, which is cheaper than a body for every width or a second pass.
+    """
+    for first in loop(0, count, widths[-1]):
+        left = minimum(count - first, widths[-1])
+        for narrower, width in pairwise((0, *widths)):
+            with when((left > narrower) & (left <= width)):
+                yield [minimum(first + item, count - 1) for item in range(width)]

@@ -67,7 +67,22 @@ def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Fold a vector's lanes, a power of two of them, into one number."""
     while x.lanes > 2:
         x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
-    return x if x.lanes == 1 else combine(*(Value(emit().extract_element(x.llvm, i32.llvm(i)), x.kind) for i in (0, 1)))
+    return x if x.lanes == 1 else combine(x.lane(0), x.lane(1))
+
+
+def across_each(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> Value:
+    """`across` for a power of two of vectors, giving a lane for each. Folding them in pairs wastes no lanes."""
+    if (count := len(vectors)) == 1:
+        return across(combine, vectors[0])
+    while (half := vectors[0].lanes // 2) >= LANES:
+        vectors = [combine(x.pick(range(half)), x.pick(range(half, 2 * half))) for x in vectors]
+    while len(vectors) > 1:
+        evens, odds = (range(start, 2 * vectors[0].lanes, 2) for start in (0, 1))
+        vectors = [combine(a.pick(evens, b), a.pick(odds, b)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    (x,) = vectors
+    while x.lanes > count:
+        x = combine(x.pick(range(0, x.lanes, 2)), x.pick(range(1, x.lanes, 2)))
+    return x
 
 
 def lane_sum(x: Value) -> Value:
@@ -78,6 +93,7 @@ def prefetch(place: Pointer, offset: Index = 0, size: int = CACHE_LINE) -> None:
     """Ask for some bytes ahead of need. An address outside any array does no harm."""
     for line in range(0, size, CACHE_LINE):
         call("llvm.prefetch.p0", ir.VoidType(), (place.view(u8) + offset + line).llvm, *map(i32.llvm, (0, 3, 1)))
+    emit().fence("seq_cst", "singlethread")  # or the compiler gathers a loop's requests, and the burst stalls the core
 
 
 def _half_type(lanes: int) -> Any:

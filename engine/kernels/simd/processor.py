@@ -13,30 +13,30 @@ class InstructionSet(NamedTuple):
     needs: str  # LLVM's names for the processor's features
     lanes: int  # float32 values in a register
     tile: int  # rows of a matrix that are worked on together, one in each lane of a few registers
-    float_tokens: int  # tokens whose running sums for one tile fit in the registers
+    # Tokens whose running sums for one tile fit in the registers. Bytes need two sums: within a group, and across.
+    float_tokens: int
+    byte_tokens: int
 
 
 # Best first.
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet("avx512bw avx512vnni f16c", 16, 32, 12),
-    "avx512": InstructionSet("avx512bw f16c", 16, 32, 12),
-    "avx2": InstructionSet("avx2 fma f16c", 8, 16, 6),
-    "neon-sdot": InstructionSet("neon dotprod", 4, 16, 6),
-    "portable": InstructionSet("", 4, 8, 4),
+    "avx512-vnni": InstructionSet("avx512bw avx512vnni f16c", 16, 32, 12, 6),
+    "avx512": InstructionSet("avx512bw f16c", 16, 32, 12, 6),
+    "avx2": InstructionSet("avx2 fma f16c", 8, 16, 6, 4),
+    "neon-sdot": InstructionSet("neon dotprod", 4, 16, 6, 4),
+    "portable": InstructionSet("", 4, 8, 4, 4),
 }
 
 
-def _choose() -> str:
+def usable() -> list[str]:
     features = getattr(config, "CPU_FEATURES", None)
     features = (get_host_cpu_features() if features is None else features).split(",")
-    usable = [name for name, each in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in each.needs.split())]
-    wanted = os.environ.get("CUTAWAY_SIMD") or usable[0]
-    if wanted not in usable:
-        raise EngineError(f"CUTAWAY_SIMD is {wanted!r}, but this processor can only use: {', '.join(usable)}.")
-    return wanted
+    return [name for name, each in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in each.needs.split())]
 
 
-SIMD = _choose()
-_, LANES, TILE, FLOAT_TOKENS = INSTRUCTION_SETS[SIMD]
+SIMD = os.environ.get("CUTAWAY_SIMD") or usable()[0]
+if SIMD not in usable():
+    raise EngineError(f"CUTAWAY_SIMD is {SIMD!r}, but this processor can only use: {', '.join(usable())}.")
+_, LANES, TILE, FLOAT_TOKENS, BYTE_TOKENS = INSTRUCTION_SETS[SIMD]
 X86 = SIMD.startswith("avx")
 CACHE_LINE = 64

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _NEXT_ITEM, _ASLEEP, _BELL = 0, _APART, _APART + 1
 _MOST_THREADS = 256
 
 _SPINS_BEFORE_SLEEP = 2**16
+_current_core = getattr(ctypes.CDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
 _BYTES = u8.llvm.as_pointer()
 _BODY_TYPE = ir.FunctionType(ir.VoidType(), [_BYTES, i64.llvm, _BYTES])  # borrowed values, item, scratch
 
@@ -186,11 +188,22 @@ class Team:
     def _start_afresh(self) -> None:
         self.board[:], self.threads = 0, 0
         self._helpers: list[threading.Thread] = []
-        self.resize(1)
+        self._leaders_core = -1
+        self._resize(1)
 
-    def resize(self, threads: int) -> None:
-        if threads == self.threads:
-            return
+    def use(self, threads: int) -> None:
+        """Share the coming loops among this many threads, the caller's included."""
+        if threads != self.threads:
+            self._resize(threads)
+        if threads > 1 and _current_core and (core := _current_core()) != self._leaders_core:
+            # Linux tends to wake a helper on its waker's core and leave it there, while another core stands idle.
+            self._leaders_core, allowed = core, os.sched_getaffinity(0)
+            for helper in self._helpers:
+                with suppress(OSError):
+                    os.sched_setaffinity(helper.native_id or 0, allowed - {core} or allowed)
+
+    def _resize(self, threads: int) -> None:
+        self._leaders_core = -1
         self.threads = threads
         self.reserve_scratch(self.scratch_each)
         for helper in range(len(self._helpers) + 1, threads):

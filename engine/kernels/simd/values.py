@@ -130,6 +130,9 @@ class Value(_Traced):
         places = ir.Constant(ir.VectorType(i32.llvm, len(lanes)), list(lanes))
         return Value(emit().shuffle_vector(self.llvm, (self if then is None else then).llvm, places), self.kind)
 
+    def lane(self, index: int) -> Value:
+        return self if self.lanes == 1 else Value(emit().extract_element(self.llvm, i32.llvm(index)), self.kind)
+
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
@@ -172,6 +175,12 @@ def maximum(left: Value, right: Number) -> Value:
     return where(left < right, right, left)
 
 
+def opaque(number: Value) -> Value:
+    """The same number, passed through empty assembly so that the compiler knows nothing about it."""
+    signature = ir.FunctionType(number.llvm.type, [number.llvm.type])
+    return Value(emit().asm(signature, "", "=r,0", [number.llvm], side_effect=False), number.kind)
+
+
 def ceil_divide(count: Value, size: Index) -> Value:
     return (count + size - 1) // size
 
@@ -207,6 +216,13 @@ class Pointer(_Traced):
         spare = cgutils.alloca_once(emit(), vector.llvm.type)
         emit().store(vector.llvm, spare)
         cgutils.raw_memcpy(emit(), self.llvm, spare, count.llvm, self.kind.size)
+
+
+def local_array(kind: Kind, size: int) -> Pointer:
+    """A small array on the running thread's stack."""
+    memory = cgutils.alloca_once(emit(), kind.llvm, size=size)
+    memory.align = 64
+    return Pointer(memory, kind)
 
 
 class Variable:
