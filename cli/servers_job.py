@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..engine import Sampling
 from ..trace import ModelShape, Request, TraceError
@@ -56,7 +57,7 @@ class Job:
         reading = prefill["flops"] / _SLOWEST_FLOPS_PER_S
         return load_wait(shape) + reading, PATIENCE_S + decode["weight_bytes"] / _SLOWEST_BYTES_PER_S
 
-    def phase_seconds(self, prefill: float, decode: float, finished: float) -> dict[str, float]:
+    def phase_seconds(self, prefill: float, decode: float, finished: float) -> dict[str, Any]:
         """The server's own times. Where it gives none, ours stand in."""
         first = self.arrivals[0].seconds if self.arrivals else finished
         return {"prefill_seconds": prefill or first, "decode_seconds": decode or max(finished - first, 1e-6)}

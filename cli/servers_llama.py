@@ -11,7 +11,7 @@ from ..trace import ModelShape, Request, TraceError, find_shape
 from ..trace.models import model_ids
 from ..trace.served import Arrival, ServerRun
 from ..trace.user_files import Fields
-from .servers_http import Connection, ServerError, address
+from .servers_http import PATIENCE_S, Connection, ServerError, address
 from .servers_job import Job, filler, load_wait
 
 _LOADING_S = 5.0
@@ -47,7 +47,7 @@ def _run(connection: Connection, job: Job) -> ServerRun:
     settings = job.sampler() | {"cache_prompt": False, "ignore_eos": True, "speculative.n_max": 0}
     settings |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "stream": True}
     # The first request pays for reading the weights in from disk.
-    _stream(connection, settings | {"prompt": ids[:1], "n_predict": 1}, None, (load_wait(shape),) * 2)
+    _stream(connection, settings | {"prompt": ids[:1], "n_predict": 1}, None, (load_wait(shape), PATIENCE_S))
     body = settings | {"prompt": ids, "n_predict": job.new_tokens, "return_tokens": True}
     finished, report = _stream(connection, body, job, job.waits(shape, len(ids)))
 

@@ -73,7 +73,7 @@ def alike_layers(shape: ModelShape) -> list[list[int]]:
     stored: dict[str, list[tuple[str, str, float]]] = {}
     for key, storage in shape.storage.items():
         layer, _, name = key.rpartition(".")
-        stored.setdefault(layer, []).append((name, *storage))
+        stored.setdefault(layer, []).append((name, storage.format, storage.bits))
     groups: dict[tuple[object, ...], list[int]] = {}
     for layer, kind in enumerate(shape.layer_kinds):
         groups.setdefault((kind, *stored[f"blk.{layer}"]), []).append(layer)

@@ -146,7 +146,7 @@ class Machine:
         """The same hardware under another of llama.cpp's backends."""
         families = next((pair for pair in _SAME_HARDWARE if self.family in pair), (self.family,))
         options = {BACKEND_OF[family]: family for family in families}
-        names = list(dict.fromkeys([*options, *(["Vulkan"] if self.backend == "CUDA" else []), "CPU"]))
+        names = [*options, *["Vulkan"] * (self.backend == "CUDA"), *["CPU"] * (self.backend != "CPU")]
         if (name := match_id(backend, names)) is None:
             raise TraceError(f"{self.name} has no backend {backend!r}. Use {' or '.join(names)}.")
         if name == self.backend:
