@@ -170,6 +170,6 @@ def heat_map(axes: Axes, values: np.ndarray, left: int = 0, top: int = 0, **opti
     if columns > 256:
         values = np.fmax.reduceat(values, np.linspace(0, columns, 256, endpoint=False).astype(int), axis=1)
     axes.spines[:].set_visible(False)
-    scale = {} if "norm" in options else {"vmin": 0, "vmax": 1}
+    defaults: dict[str, Any] = {"cmap": HEAT} | ({} if "norm" in options else {"vmin": 0, "vmax": 1})
     edges = (left - 0.5, left + columns - 0.5, top + rows - 0.5, top - 0.5)
-    return axes.imshow(values, extent=edges, **{"cmap": HEAT} | scale | options)
+    return axes.imshow(values, extent=edges, **defaults | options)

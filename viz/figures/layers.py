@@ -63,7 +63,7 @@ def plot_attention(capture: Capture, layer: int | None = None, heads: Sequence[i
         return max(1.6, each * len(tokens)) if len(tokens) <= MOST_TOKEN_LABELS else 3.0
 
     if len(rows) == 1:
-        title += f", from {label(queries[0])} at position {rows[0]}"
+        title += f", from “{label(queries[0])}” at position {rows[0]}"
         figure = page(max(7.5, 3 + inches(keys, 0.14)), max(2.4, 1.3 + 0.22 * len(heads)), title, note)
         axes = figure.subplots()
         image, panels = heat_map(axes, weights[:, 0], norm=scale), [axes]
@@ -86,8 +86,8 @@ def plot_attention(capture: Capture, layer: int | None = None, heads: Sequence[i
                 axes.set_ylabel(_token_title(queries, "Query"))
                 token_axis(axes.yaxis, queries, rows[0], size=6.5)
         image = images[0]
-    slim = {"aspect": 5 * figure.get_figheight(), "pad": 0.02}
-    figure.colorbar(image, ax=panels, label="Weight (0 to 1)", ticks=[0, 0.05, 0.25, 0.5, 1], **slim)
+    ticks, aspect = [0, 0.05, 0.25, 0.5, 1], 5 * figure.get_figheight()
+    figure.colorbar(image, ax=panels, label="Weight (0 to 1)", ticks=ticks, aspect=aspect, pad=0.02)
     return figure
 
 
