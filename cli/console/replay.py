@@ -171,7 +171,9 @@ class Replay:
         whole = self._model.matrix(name, layer)
         if not (0 <= row < whole.outputs and 0 <= column < whole.inputs):
             raise LookupError(f"Choose a row from 0 to {whole.outputs - 1} and a column from 0 to {whole.inputs - 1}.")
-        x, y, expert = self._watch(self._pass(index))[0].products.get((layer, name), (None, None, None))
+        in_mtp = any(each.index == index and each.model == "mtp" for each in self.trace.passes)
+        products = {} if in_mtp else self._watch(self._pass(index))[0].products
+        x, y, expert = products.get((layer, name), (None, None, 0 if len(whole.shape) > 2 else None))
         matrix = whole if expert is None else whole.expert(expert)
         top, left = row - row % _MATRIX_ROWS, column - column % _MATRIX_COLUMNS
         columns, weights = slice(left, left + _MATRIX_COLUMNS), matrix.rows(np.array([row]))[0]

@@ -147,7 +147,7 @@ def recorded(trace: Trace, machine: Machine | None = None) -> Scene:
         catalogue = map(traces.find_machine, machine_ids())
         same = (notes["priced_on"], notes["bandwidth"])
         machine = next((each for each in catalogue if (each.name, each.bandwidth) == same), None)
-    room, remarks = formula_room(trace, shape, machine), []
+    room, remarks = formula_room(trace, shape, machine), [*map(str, notes.get("remarks", ()))]
     if machine:
         cost: CostModel = replace(machine, host_layers=room.layers_in_system_memory)
     elif not server and "priced_on" in notes:

@@ -6,7 +6,7 @@ import threading
 import webbrowser
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,8 @@ class Opening:
                 threads=self.threads,
                 processor_only=processor_only,
             )
-            return run.trace(find_machine(self.machine) if self.machine else None)
+            trace = run.trace(find_machine(self.machine) if self.machine else None)
+            return replace(trace, notes=trace.notes | {"remarks": list(run.remarks)})
 
         return f"Ollama, with {self.ollama}" if self.ollama else "llama-server", measure
 

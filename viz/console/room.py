@@ -80,5 +80,5 @@ def model_json(shape: ModelShape) -> dict[str, Any]:
     if shape.mtp:  # it runs before the block's layer begins
         layers[NO_LAYER]["eh_proj"] = layers[shape.layers]["eh_proj"]
     layer_bytes = [sum(map(shape.stored_bytes, shape.layer_matrices(n))) for n in range(shape.layers + shape.mtp)]
-    dimensions = {key: value for key, value in shape.to_json().items() if key != "storage"}
+    dimensions = {key: value for key, value in shape.to_json().items() if key not in ("storage", "source")}
     return dimensions | {"parameters": shape.parameters, "matrices": layers, "layer_bytes": layer_bytes}

@@ -19,6 +19,7 @@ from .room import Room, kept_bytes, model_json, room_json
 from .script import script_json, written_after
 
 Json = dict[str, Any]
+_BUSY = ("memory_busy", "compute_busy")
 LOAD = -1  # the index of the stretch before the first pass, in which the weights come off the disk
 
 
@@ -65,9 +66,10 @@ class Scene:
     extras: Json = field(default_factory=dict)
 
     @cached_property
-    def _charged(self) -> np.ndarray:
-        """[3, rows]: each operation's estimated time, under the resource that it waits for."""
-        return self.cost.seconds(self.trace).charged() if len(self.trace) else np.zeros((3, 0))
+    def _priced(self) -> np.ndarray:
+        """[5, rows] of estimated seconds: what is charged to each of LIMITS, then how long each of _BUSY works."""
+        seconds = self.cost.seconds(self.trace)
+        return np.vstack([seconds.charged(), seconds.memory, seconds.compute])
 
     @cached_property
     def _bounds(self) -> list[int]:
@@ -89,13 +91,14 @@ class Scene:
             "compute_share": compute / self.cost.compute,
         }
 
-    def _summary(self, counts: dict[str, float], charged: np.ndarray, measured: float | None) -> Json:
+    def _summary(self, counts: dict[str, float], priced: np.ndarray, measured: float | None) -> Json:
         """The figures that a phase, a pass and a layer all have."""
-        estimated = float(charged.sum())
+        charged, estimated = priced[:3], float(priced[:3].sum())
         moved, seconds = sum(counts[key] for key in COUNTS[:-1]), estimated if measured is None else measured
         return {
             **counts,
             **self._rates(moved, counts["flops"], seconds),
+            **dict(zip(_BUSY, np.minimum(priced[3:] / (estimated or 1), 1).tolist(), strict=True)),
             "bytes": moved,
             "intensity": counts["flops"] / max(moved, 1),
             "seconds": seconds,
@@ -111,7 +114,7 @@ class Scene:
         if not self.trace.passes:
             return []
         counts = {key: self._per_pass(self.trace.table[key]).tolist() for key in COUNTS}
-        charged = self._per_pass(self._charged)
+        priced = self._per_pass(self._priced)
         written = written_after(self.trace, self.prompt_tokens, self.new_tokens)
         passes = [self._load_json(self.load)] if self.load else []
         length = self.trace.passes[0].position
@@ -121,7 +124,7 @@ class Scene:
             measured = None if self.measured == "nothing" else each.seconds
             passes.append(
                 {key: getattr(each, key) for key in ("index", "phase", "model", "position", "tokens", "logits")}
-                | self._summary({key: counts[key][place] for key in COUNTS}, charged[:, place], measured)
+                | self._summary({key: counts[key][place] for key in COUNTS}, priced[:, place], measured)
                 | {"length": length, "written": written[place], "kept": kept_bytes(self.shape, self.room, length)}
             )
         clock = estimated_clock = 0.0
@@ -151,11 +154,11 @@ class Scene:
             if not passes:
                 continue
             counts = {key: sum(each[key] for each in passes) for key in COUNTS}
-            charged = np.array([sum(p["estimated"] * p["split"][limit] for p in passes) for limit in LIMITS])
+            priced = sum(np.array([*p["split"].values(), *map(p.get, _BUSY)]) * p["estimated"] for p in passes)
             measured = None if self.measured == "nothing" else sum(each["seconds"] for each in passes)
             read = sum(each["tokens"] for each in passes if each["model"] == "target")
             tokens = read if name == "prefill" else self.new_tokens - (self.prompt_tokens > 0)
-            phases[name] = self._summary(counts, charged, measured) | {"tokens": tokens, "passes": len(passes)}
+            phases[name] = self._summary(counts, np.asarray(priced), measured) | {"tokens": tokens, "passes": len(passes)}
         return phases
 
     def _monitor(self) -> list[Json]:
@@ -187,7 +190,8 @@ class Scene:
     def overview(self) -> Json:
         passes, decode = self._passes, self._phases.get("decode")
         seconds = sum(each["seconds"] for each in passes)
-        per_token = decode["seconds"] / max(decode["tokens"], 1) if decode else seconds / 50
+        # Only to leave room on the page's bar. Before any decode pass, a token is guessed to take a tenth of prefill.
+        per_token = decode["seconds"] / max(decode["tokens"], 1) if decode else passes and passes[-1]["seconds"] / 10
         shapes = {"target": self.shape, "draft": self.trace.draft_shape}
         return {
             "source": self.source,
@@ -200,7 +204,7 @@ class Scene:
             "passes": passes,
             "phases": self._phases,
             "seconds": seconds,
-            "horizon": seconds + self.tokens_to_come * per_token,
+            "horizon": seconds + self.tokens_to_come * (per_token or 0),
             "finished": not self.tokens_to_come,
             "monitor": self._monitor(),
             "script": script_json(self.trace, self.prompt_tokens, self.new_tokens),
@@ -214,8 +218,8 @@ class Scene:
         if place is None:
             raise LookupError(f"This request has no pass {index}.")
         this, rows = self.trace.passes[place], slice(*self._bounds[place : place + 2])
-        table, charged = self.trace.table[rows], self._charged[:, rows]
-        estimated = charged.sum(axis=0)
+        table, priced = self.trace.table[rows], self._priced[:, rows]
+        estimated = priced[:3].sum(axis=0)
         estimated_starts = np.cumsum(estimated) - estimated
         if timed := self.measured == "operations":
             starts, seconds = table["start"] - this.start, table["seconds"]
@@ -233,8 +237,9 @@ class Scene:
             **{"bytes": moved, "start": starts, "seconds": seconds},
             **{"estimated_start": estimated_starts, "estimated": estimated},
             **self._rates(moved, table["flops"], seconds),
+            **dict(zip(_BUSY, np.minimum(priced[3:] / estimated, 1).round(3), strict=True)),
             **{"matrix_rows": matrix_rows, "row_seconds": seconds / np.maximum(matrix_rows, 1)},
-            "limit": [LIMITS[each] for each in charged.argmax(axis=0)],
+            "limit": [LIMITS[each] for each in priced[:3].argmax(axis=0)],
         }
 
         cuts = [0, *(np.flatnonzero(np.diff(table["layer"])) + 1).tolist(), len(table)]
@@ -248,7 +253,7 @@ class Scene:
             span = float(starts[end - 1] + seconds[end - 1] - starts[first])
             counts = {key: float(table[key][first:end].sum(dtype=float)) for key in COUNTS}
             blocks.append(
-                self._summary(counts, charged[:, first:end].sum(axis=1), span if timed else None)
+                self._summary(counts, priced[:, first:end].sum(axis=1), span if timed else None)
                 | {"layer": layer, "kind": kind, "graph": graph, "first": first, "end": end, "seconds": span}
                 | {"start": starts[first], "estimated_start": estimated_starts[first]}
                 | self._routing(this, layer, shape)

@@ -3,7 +3,7 @@
 import { clamp } from "./dom.js";
 import { atTheEnd, open } from "./player.js";
 import { isExport, source } from "./source.js";
-import { set, state } from "./state.js";
+import { moment, operationAt, set, state } from "./state.js";
 
 let written = null;
 
@@ -17,7 +17,10 @@ export function writeAddress() {
   if (scene?.passes.length) {
     if (!isExport && ["live", "server"].includes(scene.source)) fields.set("run", scene.id);
     fields.set("pass", scene.passes[state.place].index);
-    fields.set("at", Number(state.at.toFixed(8)));
+    // A run that is repeated has other timings, so the moment is named by its operation where it has one.
+    const { operation, progress } = state.at > 0 && state.at < 1 ? moment() : {};
+    if (operation) fields.set("op", operation.place);
+    fields.set("at", Number((operation ? Math.min(progress, 0.999) : state.at).toFixed(4)));
   }
   for (const key of ["pick", "sheet", "token", "layer"]) {
     if (state[key] || state[key] === 0) fields.set(key, state[key]);
@@ -45,10 +48,16 @@ export async function readAddress(views) {
   const count = (key) => (number(key) === null ? null : Math.max(Math.trunc(number(key)), 0));
   if (views.includes(fields.view)) set({ view: fields.view });
 
-  const arrive = (scene) => {
+  const arrive = async (scene) => {
     const place = scene.passes.findIndex((pass) => pass.index === number("pass"));
+    let at = clamp(number("at") ?? 1, 0, 1);
+    const inside = place >= 0 && "op" in fields && (await source.detail(scene.id, `pass/${number("pass")}`).catch(() => null));
+    if (inside?.operations?.name[count("op")]) {
+      const { start, seconds } = operationAt(inside, count("op"));
+      at = (start + Math.max(at, 0.001) * seconds) / scene.passes[place].seconds;
+    }
     return {
-      ...(place < 0 ? atTheEnd(scene) : { place, at: clamp(number("at") ?? 1, 0, 1) }),
+      ...(place < 0 ? atTheEnd(scene) : { place, at }),
       ...{ pick: fields.pick ?? "", sheet: fields.sheet ?? "", token: count("token"), layer: count("layer") },
     };
   };

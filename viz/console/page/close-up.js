@@ -46,7 +46,7 @@ function outline(matrix, row, column, choose) {
 }
 
 function dotProduct({ dot, window, top, left }, matrix, row, column) {
-  if (!dot) return note(matrix.name === "token_embd" ? "This table is looked up, not multiplied: a token's row is its embedding." : "This pass doesn't multiply by it.");
+  if (!dot) return note(matrix.name === "token_embd" ? "This table is looked up, not multiplied: a token's row is its embedding." : "This pass kept no input for it.");
   const marked = { x: column - left, y: 0, width: 1, height: 1 };
   const weights = window[row - top];
   const strip = (label, numbers, name) => [h("span.note", label), heatmap([numbers], { label, cell: CELL, marked }), h("code", figure(name, digits(numbers[column - left], 4)))];

@@ -253,7 +253,8 @@ function card(now) {
       "div",
       h("h3", topic.title, " ", h("code.note", figure("step", step.name)), matrix && h("button.link", { onclick: () => openMatrix(block.layer, step.name) }, "Open the matrix")),
       h("p", topic.sentence),
-      h("p", shapeLine(step), " ", h("code.note", topic.equation)),
+      h("p", shapeLine(step)),
+      h("code.note", topic.equation),
       note(whose, figure("op.bytes", bytes(operation.bytes)), " · ", figure("op.flops", quantity(operation.flops, "FLOP")), " ", badge(state.scene.counts), " ",
         figure("op.seconds", duration(operation.seconds)), " ", badge(state.scene.measured === "operations" ? "measured" : "estimated")),
     ),
@@ -271,8 +272,13 @@ function legend(inside) {
     const colour = palette.light.dimensions[letter];
     if (!byColour.has(colour)) byColour.set(colour, letter);
   }
-  const names = { H: "heads", C: "channels, inner width", F: used.has("C") ? "inner width, channels" : "inner width" };
+  const names = { H: "heads", C: "channels", F: used.has("C") ? "inner width, channels" : "inner width" };
   return h("p.note.legend", [...byColour.values()].map((letter) => h("span", swatch(`axis-${letter}`, "line"), names[letter] ?? dimensions[letter])));
+}
+
+function centre(lanes, behavior) {
+  const [row, frame] = [lanes.querySelector(".current")?.closest("svg"), lanes].map((each) => each?.getBoundingClientRect());
+  if (row) lanes.scrollBy({ top: (row.top + row.bottom - frame.top - frame.bottom) / 2, behavior });
 }
 
 function draw({ width }) {
@@ -285,7 +291,7 @@ function draw({ width }) {
     const behavior = node.followed && !state.playing && !matchMedia("(prefers-reduced-motion)").matches ? "smooth" : "instant";
     node.followed = here;
     const racing = state.playing && state.speed === "guided"; // a pass then takes a blink, and following it would only shake
-    if (!racing) queueMicrotask(() => node.querySelector(".current")?.closest("svg").scrollIntoView({ block: "nearest", behavior }));
+    if (!racing) queueMicrotask(() => centre(node, behavior));
   };
   return [
     heading(

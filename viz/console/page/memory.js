@@ -1,7 +1,7 @@
 // Memory: the whole machine, then what this request holds, then the cache, then one token's keys.
 
 import { clamp, h, range } from "./dom.js";
-import { bytes, plural, whole } from "./format.js";
+import { bytes, digits, plural, whole } from "./format.js";
 import { badge, choice, explains, figure, heading, heatmap, note, swatch } from "./parts.js";
 import { lengthIn, moment, set, state, values } from "./state.js";
 
@@ -27,16 +27,17 @@ function funnel(from, to) {
 function machineLevel(room, machine) {
   const here = room.needed - room.in_system_memory;
   const parts = [
+    ["others", "other programs", room.other_programs, "grey"],
     ["room", "this request", here - room.missing, "ink"],
     ["missing", "doesn't fit", room.missing, "rejected", "hatched"],
-    ["others", "other programs", room.other_programs, "grey"],
     ["free", "free", room.free, "grey", "hollow"],
   ];
+  const total = parts.reduce((sum, [, , size]) => sum + size, 0);
   return [
-    h("h3", `${machine.kind === "discrete" ? "The card" : "The machine"}: ${bytes(room.capacity)}`, room.in_system_memory > 0 &&
+    h("h3", `${machine.kind === "discrete" ? "The card" : "The machine"}: ${bytes(room.capacity)}`, h("span.note", ` (${digits(room.capacity / 2 ** 30)} GiB)`), room.in_system_memory > 0 &&
       h("span.note", explains("spill"), ` and ${bytes(room.in_system_memory)} more in system memory, for ${plural(room.layers_in_system_memory, "layer")}`)),
     bar(parts),
-    funnel(0, here / parts.reduce((sum, part) => sum + part[2], 0)),
+    funnel(room.other_programs / total, (room.other_programs + here) / total),
   ];
 }
 
@@ -61,7 +62,7 @@ function cacheLevel(now, chosen, width, height) {
   const columns = Math.max(...room.positions, now.pass.length, 1);
   const [right, bottom] = [width - 2, height - 16];
   const x = (position) => LEFT + (position * (right - LEFT)) / columns;
-  const row = bottom / kinds.length;
+  const row = (bottom - 5) / kinds.length;
   const thick = row - (row > 10 ? 3 : row > 3 ? 1 : 0);
   const y = (layer) => bottom - (layer + 1) * row;
   const band = (kind, layer, from, to) => to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max(x(to) - x(from), 1.5), height: thick });
@@ -152,7 +153,7 @@ function draw({ width, height }) {
     top,
     funnel(room.weights / room.needed, (room.weights + room.cache + room.state) / room.needed),
     h("h3", "The cache: a row for each layer, a column for each token", kinds.includes("D") && h("span.note", " with DeltaNet's states to the same scale")),
-    cacheLevel(now, chosen, width, clamp(height - (room.capacity ? 350 : 255) - keysHeight, 90, 420)),
+    cacheLevel(now, chosen, width, clamp(height - (room.capacity ? 282 : 196) - keysHeight, 90, 520)),
     chosen.layer >= 0 && (length > 0 ? [magnifier(length, chosen, width), tokenLevel(chosen, width)] : note("No token has been through every layer yet.")),
   ];
 }

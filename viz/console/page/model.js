@@ -84,7 +84,7 @@ function matrices(now, block, width, height) {
       "div.matrix",
       { ...explains(`op:${block.layer}:${matrix.name}`), ondblclick: () => openMatrix(block.layer, matrix.name) },
       h("div.stand", { style: `height: ${rem(Math.max(...all.map((each) => each.outputs)))}` }, h("i", { style, class: matrix.copies > 1 && "stacked" })),
-      h("code", matrix.name.split(/(?<=_)/).map((word) => [word, h("wbr")])),
+      h("span.name", matrix.name.split(/(?<=_)/).map((word) => [word, h("wbr")])),
       h("span.note", figure(`matrix.${matrix.name}`, bytes(matrix.copy_bytes))),
       matrix.copies > 1 && h("span.note", `× ${matrix.copies}`),
     );

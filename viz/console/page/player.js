@@ -19,8 +19,8 @@ export async function open(setup, arrive = () => ({ place: 0, at: 0, playing: tr
   set({ setup, playing: false, error: "", busy: BUSY[setup.source] ?? "Working it out…" });
   try {
     const scene = await get(setup);
+    const changes = { token: null, layer: null, sheet: "", place: 0, at: 0, ...(await arrive(scene)) };
     if (ticket !== opening) return false;
-    const changes = { token: null, layer: null, sheet: "", place: 0, at: 0, ...arrive(scene) };
     set({ scene, busy: "", ...changes, playing: false });
     if (changes.playing) play();
     return true;

@@ -9,12 +9,21 @@ const LANES = 12;
 const UNITS = { across: 10, down: 6 };
 
 const text = (kind, x, y, content, anchor) => h(`text.${kind}`, { x, y, "text-anchor": anchor }, content);
-const value = (name, x, y, content, anchor) => h("text.large", { x, y, "text-anchor": anchor, "data-figure": name }, content);
 const litOf = (count, share) => (share > 0 ? clamp(Math.round(count * share), 1, count) : 0);
 
 function status(x, y, isLimit, otherwise) {
   const label = isLimit ? "THE LIMIT" : otherwise.toUpperCase();
   return h("g.status", { class: isLimit && "limit" }, h("rect", { x: x - 38, y, width: 76, height: 18, rx: 9 }), text("chip", x, y + 12.5, label, "middle"));
+}
+
+/** How busy the bus or the compute units are, and the rate that they deliver. */
+function reading(x, pass, limit, rate, unit, machine) {
+  const busy = pass[`${limit}_busy`] ?? 0;
+  return [
+    h("text.large", { x, y: 179, "text-anchor": "middle" }, figure(`${limit}_busy`, percent(busy), "tspan"), " busy"),
+    text("small", x, 194, [figure(rate, quantity(pass[rate] ?? 0, unit), "tspan"), ` of ${quantity(machine[rate], unit)}`], "middle"),
+    status(x, 203, pass.limit === limit, busy > 0.5 ? "working" : busy > 0 ? "waiting" : "idle"),
+  ];
 }
 
 function lanes(from, to, top, count, lit, spacing = 10) {
@@ -83,22 +92,19 @@ function memoryBank(pass, { room, machine }) {
 }
 
 function bus(pass, { machine }) {
-  const loading = pass.phase === "load";
   return h(
     "g.unit",
     { ...explains("memory"), class: pass.limit === "memory" && "limiting", style: "--colour: var(--memory)" },
     h("rect.hit", { x: 327, y: 20, width: 166, height: 204 }),
     text("title", 410, 42, "Bus", "middle"),
-    lanes(327, 493, 58, LANES, litOf(LANES, pass.bandwidth_share), 8.6),
-    value("bandwidth", 410, 179, quantity(pass.bandwidth ?? 0, "B/s"), "middle"),
-    text("small", 410, 194, `${percent(pass.bandwidth_share ?? 0)} of ${quantity(machine.bandwidth, "B/s")}`, "middle"),
-    status(410, 203, pass.limit === "memory", loading ? "idle" : "waiting"),
+    lanes(327, 493, 58, LANES, litOf(LANES, pass.memory_busy), 8.6),
+    reading(410, pass, "memory", "bandwidth", "B/s", machine),
   );
 }
 
 function processor(pass, { machine }) {
   const { across, down } = UNITS;
-  const lit = litOf(across * down, pass.compute_share);
+  const lit = litOf(across * down, pass.compute_busy);
   const cell = (place) =>
     h("rect.cell", { x: 520 + Math.floor(place / down) * 17.6, y: 53 + (down - 1 - (place % down)) * 17.6, width: 15, height: 15, rx: 2.5, class: place < lit && "lit" });
   return h(
@@ -108,9 +114,7 @@ function processor(pass, { machine }) {
     text("title", 508, 42, "Compute"),
     text("small", 706, 42, machine.processor, "end"),
     range(across * down).map(cell),
-    value("compute", 607, 179, quantity(pass.compute ?? 0, "FLOP/s"), "middle"),
-    text("small", 607, 194, `${percent(pass.compute_share ?? 0)} of ${quantity(machine.compute, "FLOP/s")}`, "middle"),
-    status(607, 203, pass.limit === "compute", pass.phase === "load" ? "idle" : "waiting"),
+    reading(607, pass, "compute", "compute", "FLOP/s", machine),
   );
 }
 
@@ -130,13 +134,13 @@ function dispatch(pass) {
 }
 
 function phaseCard([name, phase], current) {
-  const line = (label, share, colour) => h("div.meter", h("span", label), gauge(share, colour), figure(`${name}.${colour}_share`, percent(share)));
+  const line = (label, share, colour) => h("div.meter", h("span", label), gauge(share, colour), figure(`${name}.${colour}_busy`, percent(share)));
   return h(
     "div.card.phase",
     { ...explains(name), class: current === name && "current" },
     h("div.between", h("b", capital(name)), h("span.note", `${plural(phase.tokens, "token")} in ${duration(phase.seconds)}`)),
-    line("Bus", phase.bandwidth_share, "memory"),
-    line("Compute", phase.compute_share, "compute"),
+    line("Bus busy", phase.memory_busy, "memory"),
+    line("Compute busy", phase.compute_busy, "compute"),
     h("div.meter", h("span", "Waits for"), splitBar(phase.split), figure(`${name}.limit`, phase.limit, "b")),
     h("p.note", figure(`${name}.bytes`, bytes(phase.bytes)), " · ", figure(`${name}.flops`, quantity(phase.flops, "FLOP")), ` · ${digits(phase.intensity)} FLOP a byte`),
   );
@@ -165,7 +169,7 @@ function draw() {
     h(
       "p.note.legend",
       ["memory", "compute", "overhead"].map((limit) => h("span", explains(limit), swatch(limit), limit)),
-      h("span", `The limit is ${scene.machine.basis}.`),
+      h("span", `Limits and busy shares are ${scene.machine.basis.replace(/^calibrated/, "estimated, and calibrated")}.`),
     ),
   ];
 }

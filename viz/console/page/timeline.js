@@ -1,18 +1,19 @@
 // Timeline: the request on one axis of time. Each bar opens into those that it is made of, down to a matrix's rows.
 
-import { clamp, h, lastAtOrBefore } from "./dom.js";
-import { capital, duration, percent, whole } from "./format.js";
+import { clamp, h, lastAtOrBefore, range } from "./dom.js";
+import { capital, duration, plural, whole } from "./format.js";
 import { blockTitle, explains, figure, heading, passTitle, swatch } from "./parts.js";
 import { blockOf, moment, nearestLayer, operationAt, passDetail, seekTime, set, state } from "./state.js";
 import { cssValue, palette } from "./theme.js";
 import { stretches } from "./transport.js";
 
 const LEFT = 76;
-const AXIS = 24;
+const AXIS = 18;
+const CAPTION = 22;
 const LEVELS = ["phase", "pass", "layer", "operation", "rows"];
-const OPENS_AT = { pass: 70, layer: 26 }; // how wide a bar must be to show what is inside it
+const OPENS_AT = { pass: 240, layer: 150, operation: 70 }; // how wide a bar must be to show what is inside it
 
-const camera = { scene: null, from: 0, span: 1, whole: true, flight: 0 };
+const camera = { scene: null, from: 0, span: 1, whole: true, flight: 0 }; // `whole` until the user moves it
 let targets = []; // the bars on the canvas, for clicks
 let dragged = null;
 let plotWidth = 1;
@@ -24,7 +25,7 @@ const extent = () => Math.max(state.scene.horizon ?? state.scene.seconds, estima
 function look(from, span) {
   camera.span = clamp(span, Math.max(extent() * 1e-12, 2e-9), extent());
   camera.from = clamp(from, 0, extent() - camera.span);
-  camera.whole = camera.span >= extent();
+  camera.whole = false;
   set();
 }
 
@@ -54,7 +55,7 @@ const passAt = (time, key) => lastAtOrBefore(state.scene.passes.length, (place) 
 
 /** The two clocks drift apart, so when zoomed in the estimate is slid to meet the measurement in the middle. */
 function estimateShift() {
-  if (!hasMeasured() || camera.span > extent() / 3) return 0;
+  if (!hasMeasured() || camera.whole || camera.span > extent() / 3) return 0;
   const middle = camera.from + camera.span / 2;
   const pass = state.scene.passes[passAt(middle, "start")];
   const inside = camera.span < pass.seconds && passDetail(pass)?.operations;
@@ -73,18 +74,42 @@ class Painter {
     this.context.scale(density, density);
     this.context.textBaseline = "middle";
     this.width = width;
+    this.view = camera; // or what a lens shows
     this.colours = { ...palette().colours, track: cssValue("--track"), rule: cssValue("--rule"), panel: cssValue("--panel") };
     this.context.font = `11px ${cssValue("--sans")}`;
   }
 
   x(time) {
-    return LEFT + ((time - camera.from) / camera.span) * (this.width - LEFT);
+    return LEFT + ((time - this.view.from) / this.view.span) * (this.width - LEFT);
   }
 
   box(left, top, width, height, colour, alpha = 1) {
     Object.assign(this.context, { fillStyle: colour, globalAlpha: alpha });
     this.context.fillRect(left, top, width, height);
     this.context.globalAlpha = 1;
+  }
+
+  fill(colour, alpha) {
+    Object.assign(this.context, { fillStyle: colour, globalAlpha: alpha });
+    this.context.fill();
+    this.context.globalAlpha = 1;
+  }
+
+  /** Clears a row, and joins a stretch of the row above to its whole width. */
+  funnel(start, seconds, { top, height, funnel }) {
+    const [left, right] = [start, start + seconds].map((time) => clamp(this.x(time), LEFT, this.width));
+    this.box(LEFT, top - 2, this.width - LEFT, height + 4, this.colours.panel);
+    this.box(LEFT, top + funnel, this.width - LEFT, height - funnel, this.colours.track, 0.45);
+    this.context.beginPath();
+    this.context.moveTo(left - 1, top - 2);
+    for (const [x, y] of [[right + 1, top - 2], [this.width, top + funnel], [LEFT, top + funnel]]) this.context.lineTo(x, y);
+    this.fill(this.colours.muted, 0.2);
+  }
+
+  outline(start, seconds, { top, height }) {
+    const [left, width] = this.visible(start, seconds);
+    this.context.strokeStyle = this.colours.ink;
+    this.context.strokeRect(left, top + 0.5, Math.max(width - 1, 1), height - 1);
   }
 
   text(label, x, y, colour = "muted", align = "left") {
@@ -98,6 +123,22 @@ class Painter {
     return [left, Math.min(this.x(start + seconds), this.width) - left];
   }
 
+  /** The first of the labels that fits across a box, or else up it. */
+  label(labels, left, top, width, height) {
+    const { context } = this;
+    const fitting = (room) => labels.find((each) => context.measureText(each).width < room - (each.length > 3 ? 8 : 1));
+    const [across, up] = [fitting(width), width < 130 && fitting(height)];
+    if (across?.length > 3) this.text(across, left + 4, top + height / 2 + 1, "ink");
+    else if (across) this.text(across, left + width / 2, top + height / 2 + 1, "ink", "center");
+    else if (up) {
+      context.save();
+      context.translate(left + width / 2, top + height - 4);
+      context.rotate(-Math.PI / 2);
+      this.text(up, 0, 0, "ink");
+      context.restore();
+    }
+  }
+
   /** With the longest of `labels()` that fits. Returns its full width. */
   bar(start, seconds, { top, height }, colour, labels, target) {
     const [left, width] = this.visible(start, seconds);
@@ -105,8 +146,7 @@ class Painter {
     const drawn = width > 3 ? width - 1 : width;
     this.box(left, top, drawn, height, colour, width > 3 ? 0.3 : 0.55);
     this.box(left, top + height - 3, drawn, 3, colour);
-    const label = width > 16 && labels().find((each) => this.context.measureText(each).width < width - 9);
-    if (label) this.text(label, left + 4, top + height / 2 - 1, "ink");
+    if (width > 11) this.label(labels(), left, top, drawn, height - 3);
     if (target) targets.push({ left, width, top, height, ...target });
     return this.x(start + seconds) - this.x(start);
   }
@@ -117,7 +157,7 @@ function paintAxis(painter, height) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((each) => each * power >= rough);
   const first = Math.ceil(camera.from / step);
-  const relative = camera.from > 100 * step; // the times would need more digits than a label has
+  const relative = camera.from > 50 * step; // the times would need more digits than a label has
   painter.text(relative ? `${duration(first * step, 5)} +` : "time", LEFT - 8, 9, "muted", "right");
   for (let tick = first; tick * step < camera.from + camera.span; tick += 1) {
     const x = painter.x(tick * step);
@@ -126,117 +166,181 @@ function paintAxis(painter, height) {
   }
 }
 
-function paintRows(painter, start, seconds, count, row, colour, target) {
-  const width = (painter.x(start + seconds) - painter.x(start)) / count;
-  if (width < 4) return painter.bar(start, seconds, row, colour, () => [`${whole(count)} rows`], target);
-  const each = seconds / count;
-  const last = Math.min(Math.ceil((camera.from + camera.span - start) / each), count);
-  for (let place = Math.max(Math.floor((camera.from - start) / each), 0); place < last; place += 1) {
-    painter.bar(start + place * each, each, row, colour, () => [`row ${whole(place)}`, whole(place)], target);
+/** The bars of one clock, the measured or the estimated. */
+class Track {
+  constructor(painter, rows, estimated, shift) {
+    Object.assign(this, { painter, rows, shift });
+    [this.start, this.seconds] = estimated ? ["estimated_start", "estimated"] : ["start", "seconds"];
+    this.opens = estimated || state.scene.measured === "operations";
+    this.drawn = new Set(); // the levels that have a bar in sight
+    this.slices = []; // the finest bars in sight, for the strips
   }
-  return width;
-}
 
-/** One clock's bars. Returns the finest slices in sight, for the strips. */
-function paintTrack(painter, estimated, rows, shift) {
-  const { passes, measured } = state.scene;
-  const { phases, kinds } = palette();
-  const [startKey, secondsKey] = estimated ? ["estimated_start", "estimated"] : ["start", "seconds"];
-  const phaseColour = (phase) => phases[phase] ?? painter.colours.grey;
-  const reached = new Set();
-  const slices = [];
-  for (const { phase, first, last } of stretches(passes).filter((each) => each.first[secondsKey] !== null)) {
-    const seconds = last[startKey] + last[secondsKey] - first[startKey];
-    const labels = () => [`${capital(phase)} · ${duration(seconds)}`, capital(phase)];
-    painter.bar(first[startKey] + shift, seconds, rows.phase, phaseColour(phase), labels, { pick: phase, start: first.start, seconds: last.start + last.seconds - first.start });
+  /** When a block or an operation of a pass begins on this clock, and how long it lasts. */
+  span(pass, part) {
+    return [pass[this.start] + this.shift + (part?.[this.start] ?? 0), (part ?? pass)[this.seconds]];
   }
-  for (const pass of passes.slice(passAt(camera.from - shift, startKey), passAt(camera.from + camera.span - shift, startKey) + 1)) {
-    if (pass.phase === "load") continue;
-    const start = pass[startKey] + shift;
-    const aim = (pick, offset, seconds) => ({ pick, start: pass.start + offset, seconds });
-    const labels = () => [`${passTitle(pass)} · ${duration(pass[secondsKey])}`, passTitle(pass), pass.phase, whole(pass.tokens)].slice(0, pass.tokens > 1 ? 4 : 3);
-    const width = painter.bar(start, pass[secondsKey], rows.pass, phaseColour(pass.phase), labels, aim("pass", 0, pass.seconds));
-    const inside = width > OPENS_AT.pass && (estimated || measured === "operations") && passDetail(pass);
-    if (!inside?.blocks) {
-      slices.push([start, pass[secondsKey], pass]);
-      continue;
+
+  bar(level, [start, seconds], colour, names, target) {
+    const labels = () => names().flatMap((name, place) => (place ? [name] : [`${name} · ${duration(seconds)}`, name]));
+    const width = this.painter.bar(start, seconds, this.rows[level], colour, labels, target);
+    if (width) this.drawn.add(level);
+    return width;
+  }
+
+  blockBar(pass, block) {
+    const colour = palette().kinds[{ D: "delta_rule", in: "embedding", out: "projection" }[block.kind] ?? "attention"];
+    const pick = block.layer >= 0 ? `layer:${block.layer}` : `op:-1:${block.kind === "in" ? "token_embd" : "output"}`;
+    const names = () => [blockTitle(block), ...(block.layer >= 0 ? [String(block.layer)] : [])];
+    return this.bar("layer", this.span(pass, block), colour, names, { pick, start: pass.start + block.start, seconds: block.seconds });
+  }
+
+  operationBar(pass, block, operation) {
+    return this.bar("operation", this.span(pass, operation), colourOf(operation), () => [operation.name], aimAt(pass, block, operation));
+  }
+
+  rowBars(pass, block, operation) {
+    const { painter } = this;
+    const [start, seconds] = this.span(pass, operation);
+    const [count, target] = [operation.matrix_rows, aimAt(pass, block, operation)];
+    const each = seconds / count;
+    if (painter.x(start + each) - painter.x(start) < 4) {
+      const names = () => [`${whole(count)} rows of ${duration(each)} each`, `${whole(count)} rows`];
+      if (painter.bar(start, seconds, this.rows.rows, colourOf(operation), names, target)) this.drawn.add("rows");
+      return;
     }
-    const column = inside.operations;
+    const { from, span } = painter.view;
+    for (let row = Math.max(Math.floor((from - start) / each), 0); row < Math.min((from + span - start) / each, count); row += 1) {
+      this.bar("rows", [start + row * each, each], colourOf(operation), () => [`row ${whole(row)}`, whole(row)], target);
+    }
+  }
+
+  paint() {
+    const { passes } = state.scene;
+    const colour = (phase) => palette().phases[phase] ?? this.painter.colours.grey;
+    for (const { phase, first, last } of stretches(passes).filter((each) => each.first[this.seconds] !== null)) {
+      const span = [this.span(first)[0], last[this.start] + last[this.seconds] - first[this.start]];
+      const target = { pick: phase, start: first.start, seconds: last.start + last.seconds - first.start };
+      this.bar("phase", span, colour(phase), () => [capital(phase)], target);
+    }
+    const [first, last] = [camera.from, camera.from + camera.span].map((time) => passAt(time - this.shift, this.start));
+    for (const pass of passes.slice(first, last + 1).filter((each) => each.phase !== "load")) {
+      const names = () => [passTitle(pass), ...(pass.phase === "prefill" ? [plural(pass.tokens, "token"), whole(pass.tokens)] : [pass.phase])];
+      const width = this.bar("pass", this.span(pass), colour(pass.phase), names, { pick: "pass", start: pass.start, seconds: pass.seconds });
+      const inside = width > OPENS_AT.pass && this.opens && passDetail(pass);
+      if (inside?.blocks) this.paintInside(pass, inside);
+      else this.slices.push([...this.span(pass), pass]);
+    }
+  }
+
+  paintInside(pass, inside) {
     for (const block of inside.blocks) {
-      reached.add("layer");
-      const named = () => [`${blockTitle(block)} · ${duration(block[secondsKey])}`, blockTitle(block), ...(block.layer >= 0 ? [String(block.layer)] : [])];
-      const colour = kinds[{ D: "delta_rule", in: "embedding", out: "projection" }[block.kind] ?? "attention"];
-      const target = aim(block.layer >= 0 ? `layer:${block.layer}` : `op:-1:${block.kind === "in" ? "token_embd" : "output"}`, block.start, block.seconds);
-      if (painter.bar(start + block[startKey], block[secondsKey], rows.layer, colour, named, target) < OPENS_AT.layer) {
-        slices.push([start + block[startKey], block[secondsKey], block]);
+      if (this.blockBar(pass, block) < OPENS_AT.layer) {
+        this.slices.push([...this.span(pass, block), block]);
         continue;
       }
-      reached.add("operation").add("rows");
-      for (let place = block.first; place < block.end; place += 1) {
-        const [name, from, seconds] = [column.name[place], start + column[startKey][place], column[secondsKey][place]];
-        const kindColour = kinds[state.handbook.operations[name].kind];
-        const operation = aim(`op:${block.layer}:${name}`, column.start[place], column.seconds[place]);
-        const wide = painter.bar(from, seconds, rows.operation, kindColour, () => [`${name} · ${duration(seconds)}`, name], operation);
-        if (wide > 8 && column.matrix_rows[place]) paintRows(painter, from, seconds, column.matrix_rows[place], rows.rows, kindColour, operation);
-        slices.push([from, seconds, { bandwidth_share: column.bandwidth_share[place], compute_share: column.compute_share[place] }]);
+      for (const operation of operationsOf(inside, block)) {
+        const width = this.operationBar(pass, block, operation);
+        if (width > OPENS_AT.operation && operation.matrix_rows) this.rowBars(pass, block, operation);
+        this.slices.push([...this.span(pass, operation), operation]);
       }
     }
   }
-  const closed = LEVELS.slice(2).find((level) => !reached.has(level));
-  const hint = estimated || measured === "operations" ? `Zoom in to see each ${closed}` : "A server doesn't say what happens inside a pass";
-  if (closed) painter.text(hint, (LEFT + painter.width) / 2, rows[closed].top + rows[closed].height / 2, "muted", "center");
-  return slices;
+
+  /** Each level that is too fine to see shows what is under the playhead, magnified. */
+  paintLenses({ pass, inside, block, operation }) {
+    const { painter } = this;
+    const lenses = block && [
+      ["layer", null, block, () => inside.blocks.map((each) => this.blockBar(pass, each))],
+      ["operation", block, operation, () => operationsOf(inside, block).map((each) => this.operationBar(pass, block, each))],
+      ["rows", operation, null, () => operation.matrix_rows && this.rowBars(pass, block, operation)],
+    ];
+    const closed = LEVELS.findLastIndex((level) => this.drawn.has(level)) + 1;
+    if (!this.opens) painter.text("A server doesn't say what happens inside a pass.", LEFT + 6, this.rows.layer.top + 12);
+    for (const [level, parent, current, paintBars] of (this.opens && lenses) || []) {
+      if (LEVELS.indexOf(level) < closed) continue;
+      const row = this.rows[level];
+      const [from, span] = this.span(pass, parent);
+      painter.funnel(from, span, row);
+      this.rows[level] = { top: row.top + row.funnel, height: row.height - row.funnel };
+      painter.view = { from, span };
+      paintBars();
+      if (current) painter.outline(...this.span(pass, current), this.rows[level]);
+      else if (!operation.matrix_rows) painter.text(`${operation.name} multiplies by no matrix`, LEFT + 6, row.top + (row.funnel + row.height) / 2);
+    }
+    painter.view = camera;
+  }
 }
 
-function paintStrip(painter, slices, key, label, colour, top, height) {
-  painter.box(LEFT, top, painter.width - LEFT, height, painter.colours.track, 0.6);
+const colourOf = (operation) => palette().kinds[state.handbook.operations[operation.name].kind];
+
+const operationsOf = (inside, block) => range(block.end - block.first, block.first).map((place) => operationAt(inside, place));
+
+function aimAt(pass, block, { name, start, seconds }) {
+  return { pick: `op:${block.layer}:${name}`, start: pass.start + start, seconds };
+}
+
+/** Pale for how busy a resource is, and solid for the share of its best rate that it delivers. */
+function paintStrip(painter, slices, limit, label, top, height) {
+  painter.box(LEFT, top, plotWidth, height, painter.colours.track, 0.45);
   painter.text(label, LEFT - 8, top + height / 2 - 7, "ink", "right");
-  painter.text(`0–${percent(1)}`, LEFT - 8, top + height / 2 + 7, "muted", "right");
+  painter.text("0–100%", LEFT - 8, top + height / 2 + 7, "muted", "right");
   const { context } = painter;
-  context.beginPath();
-  for (const [start, seconds, figures] of slices) {
-    const [left, width] = painter.visible(start, seconds);
-    const tall = height * Math.min(figures[key], 1);
-    if (width > 0) context.rect(left, top + height - tall, width, tall);
+  for (const [key, alpha] of [[`${limit}_busy`, 0.3], [`${label}_share`, 1]]) {
+    context.beginPath();
+    for (const [start, seconds, figures] of slices) {
+      const [left, width] = painter.visible(start, seconds);
+      const tall = height * Math.min(figures[key], 1);
+      if (width > 0) context.rect(left, top + height - tall, width, tall);
+    }
+    painter.fill(painter.colours[limit], alpha);
   }
-  context.fillStyle = painter.colours[colour];
-  context.fill();
-  targets.push({ left: LEFT, width: painter.width - LEFT, top, height, pick: colour });
+  targets.push({ left: LEFT, width: plotWidth, top, height, pick: limit });
 }
 
 function paint(canvas, size) {
   const painter = new Painter(canvas, size);
-  const { machine } = state.scene;
-  const tracks = hasMeasured() ? ["Measured", "Estimated"] : ["Estimated"];
-  const strip = clamp(size.height * (hasMeasured() ? 0.085 : 0.15), 32, 110);
-  const pitch = Math.min((size.height - AXIS - 2 * (strip + 6) - 26 - tracks.length * 26) / (tracks.length * LEVELS.length), 64);
+  const now = moment();
+  const names = hasMeasured() ? ["Measured", "Estimated"] : ["Estimated"];
+  const strip = clamp(size.height * (hasMeasured() ? 0.075 : 0.15), 32, 110);
+  const pitch = (size.height - AXIS - 2 * strip - 6 - (names.length + 1) * CAPTION) / (names.length * LEVELS.length);
   const shift = estimateShift();
   [targets, plotWidth] = [[], size.width - LEFT];
   paintAxis(painter, size.height);
-  const caption = (title, remark, y) => {
-    painter.box(0, y - 8, painter.context.measureText(remark).width + LEFT + 8, 16, painter.colours.panel);
-    painter.text(title, LEFT - 8, y, "ink", "right");
-    painter.text(remark, LEFT, y);
+  const playhead = (top, height) => {
+    const x = painter.x(now.time);
+    if (x >= LEFT && x <= size.width + 1) painter.box(Math.min(x, size.width - 1.5), top, 1.5, height, painter.colours.ink);
+  };
+  const caption = (title, remark, top) => {
+    painter.box(0, top, size.width, CAPTION - 2, painter.colours.panel);
+    painter.text(title, LEFT - 8, top + CAPTION / 2, "ink", "right");
+    painter.text(remark, LEFT, top + CAPTION / 2);
+    return top + CAPTION;
   };
   let top = AXIS;
-  const slices = tracks.map((track) => {
-    const remark = track === "Measured" ? "by the clock; a matrix's rows are even shares of its time" : shift ? "slid to meet the measurement in the middle" : machine.basis.replace(/^estimated /, "");
-    caption(track, remark, top + 12);
-    top += 26;
+  const tracks = names.map((name, place) => {
+    const estimated = name === "Estimated";
+    const basis = shift ? "slid to meet the measurement in the middle" : state.scene.machine.basis.replace(/^estimated /, "");
+    const first = caption(name, estimated ? basis : "by the clock; a matrix's rows are even shares of its time", top);
     const rows = {};
+    top = first;
     for (const level of LEVELS) {
-      rows[level] = { top, height: pitch - 3 };
-      painter.box(LEFT, top, plotWidth, pitch - 3, painter.colours.track, 0.45);
-      painter.text(level, LEFT - 8, top + pitch / 2 - 1, "muted", "right");
-      top += pitch;
+      const height = pitch * (["phase", "pass"].includes(level) ? 0.79 : 1.14);
+      rows[level] = { top, height: height - 2, funnel: height * 0.3 };
+      painter.box(LEFT, top, plotWidth, height - 2, painter.colours.track, 0.45);
+      painter.text(level, LEFT - 8, top + height - Math.min(height / 2, pitch * 0.42), "muted", "right");
+      top += height;
     }
-    return paintTrack(painter, track === "Estimated", rows, track === "Estimated" ? shift : 0);
+    const track = new Track(painter, rows, estimated, estimated ? shift : 0);
+    track.paint();
+    if (!place) playhead(first, top - first);
+    track.paintLenses(now);
+    return track;
   });
-  caption("In use", `of the most that the machine reaches, over the ${tracks[0].toLowerCase()} times`, top + 13);
-  paintStrip(painter, slices[0], "bandwidth_share", "bandwidth", "memory", top + 26, strip);
-  paintStrip(painter, slices[0], "compute_share", "compute", "compute", top + 32 + strip, strip);
-  const playhead = painter.x(moment().time);
-  if (playhead >= LEFT) painter.box(Math.min(playhead, size.width - 1.5), 18, 1.5, size.height, painter.colours.ink);
+  top = caption("In use", `pale: busy, estimated · solid: ${names[0].toLowerCase()} rate, out of the machine's best`, top);
+  paintStrip(painter, tracks[0].slices, "memory", "bandwidth", top, strip);
+  paintStrip(painter, tracks[0].slices, "compute", "compute", top + 6 + strip, strip);
+  playhead(top, size.height);
   canvas.dataset.span = camera.span;
 }
 
@@ -308,16 +412,23 @@ function scales(now) {
   ];
 }
 
+/** Where the first picture starts: after a measured load, which may be mostly compiling, once that is over. */
+function opening({ pass }) {
+  const [first] = state.scene.passes;
+  return hasMeasured() && first.phase === "load" && pass !== first ? first.seconds : 0;
+}
+
 function draw({ width, height, scale }) {
   const now = moment();
+  if (now.inside === undefined && !state.playing) return undefined;
   if (camera.scene !== state.scene.id) Object.assign(camera, { scene: state.scene.id, whole: true });
-  if (camera.whole) Object.assign(camera, { from: 0, span: extent() });
+  if (camera.whole) Object.assign(camera, { from: opening(now), span: extent() - opening(now) });
   else if (state.playing) camera.from = clamp(now.time - camera.span / 2, 0, extent() - camera.span);
-  const size = { width, height: Math.max(height - 76, 380), scale };
+  const size = { width, height: Math.max(height - 74, 380), scale };
   const key = ([group, colour]) => h("span", h("i.swatch", { style: `--colour: ${colour}` }), group);
   const label = "The timeline. Scroll or press plus and minus to zoom, and drag to move.";
   return [
-    heading("The request, to any depth", "Scroll to zoom, drag to move.", h("div.segments.scales", scales(now))),
+    heading("The request, to any depth", "Scroll to zoom. A funnel magnifies the playhead.", h("div.segments.scales", scales(now))),
     h("canvas", { ...pointer(size), tabindex: 0, role: "img", "aria-label": label, style: `height: ${size.height * scale}px`, after: (canvas) => paint(canvas, size) }),
     h("p.note.legend", Object.entries(palette().groups).map(key), h("span", explains("basis"), swatch("ink", "line"), "playhead")),
   ];

@@ -81,7 +81,7 @@ function chances(position, choiceMade) {
   const off = ["top-k", "top-p"].filter((name) => !stages.some((stage) => stage.name === name));
   const remarks = prompt
     ? ["This token was given. These are the chances that the model gave it."]
-    : [dictated ? "This token was set when you branched." : ORIGINS[token.origin], off.length > 0 && `No ${off.join(" or ")} was set.`, mayBranch && "Click another candidate to continue from it."];
+    : [dictated ? "This token was set when you branched." : ORIGINS[token.origin], off.length > 0 && `No ${off.join(" or ")} was set.`, mayBranch && "Click another to go on from it."];
   return h(
     "div.card.chances",
     h("h3", h("span", explains("sampling"), "How it was chosen")),
@@ -114,7 +114,7 @@ function lens(layers, token) {
 function attention(found, attended, layer) {
   const { tokens } = state.scene.script;
   const layers = Object.keys(found.attention).map((key) => [key, key === "all" ? "All layers" : `Layer ${key}`]);
-  const one = (position, place) => h("span.chip", h("code", tokens[position].label), " ", figure(`attention.${position}`, percent(attended.weights[place])));
+  const one = (position, place) => h("span.chip", { title: `Position ${position}` }, h("code", tokens[position].label), " ", figure(`attention.${position}`, percent(attended.weights[place])));
   return h(
     "div.strip",
     h("b", explains("attended"), swatch("sky"), "Attended to"),

@@ -28,15 +28,26 @@ export function stretches(passes) {
   return found;
 }
 
-function scrubber(scene, now) {
+/** Where each stretch lies on the bar. A measured load can dwarf the rest, so it gets a sixth of the bar at most. */
+function laidOut(scene) {
   const total = scene.horizon ?? scene.seconds;
-  const share = (seconds) => `${(100 * seconds) / total}%`;
+  const load = scene.passes[0].phase === "load" ? scene.passes[0].seconds : 0;
+  const loadShare = Math.min(load / total, scene.measured === "nothing" ? 0.8 : 1 / 6);
+  return {
+    total,
+    shareAt: (time) => (time < load ? (time / load) * loadShare : loadShare + ((time - load) / (total - load)) * (1 - loadShare)),
+    timeAt: (share) => (share < loadShare && load ? (share / loadShare) * load : load + ((share - loadShare) / (1 - loadShare)) * (total - load)),
+  };
+}
+
+function scrubber(scene, now) {
+  const { total, shareAt, timeAt } = laidOut(scene);
   const drag = (event) => {
     if (event.type === "pointerdown") event.currentTarget.setPointerCapture(event.pointerId);
     else if (!event.currentTarget.hasPointerCapture(event.pointerId)) return;
     const box = event.currentTarget.getBoundingClientRect();
     set({ playing: false });
-    seekTime(((event.clientX - box.left) / box.width) * total);
+    seekTime(timeAt((event.clientX - box.left) / box.width));
   };
   const onkeydown = (event) => {
     const time = { Home: 0, End: total, PageUp: now.time + total / 10, PageDown: now.time - total / 10 }[event.key];
@@ -44,15 +55,16 @@ function scrubber(scene, now) {
   };
   const stretch = ({ phase, first, last }) => {
     const seconds = last.start + last.seconds - first.start;
-    const style = `left: ${share(first.start)}; width: ${share(seconds)}; --colour: var(--phase-${phase}, var(--grey))`;
-    return h("span.stretch", { style }, seconds / total > 0.1 && `${phase} · ${duration(seconds)}`);
+    const [left, right] = [shareAt(first.start), shareAt(first.start + seconds)];
+    const style = `left: ${100 * left}%; width: ${100 * (right - left)}%; --colour: var(--phase-${phase}, var(--grey))`;
+    return h("span.stretch", { style }, right - left > 0.15 ? `${phase} · ${duration(seconds)}` : right - left > 0.08 && phase);
   };
   const slider = { role: "slider", tabindex: 0, "aria-label": "Time in the request", "aria-valuemin": 0, "aria-valuemax": total };
   return h(
     "div.scrubber",
     { ...slider, "aria-valuenow": now.time, "aria-valuetext": duration(now.time), onpointerdown: drag, onpointermove: drag, onkeydown },
     stretches(scene.passes).map(stretch),
-    h("i.playhead", { style: `left: ${share(now.time)}` }),
+    h("i.playhead", { style: `left: ${100 * shareAt(now.time)}%` }),
   );
 }
 
