@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from .errors import TraceError
-from .names import KIND_OF, NAMES
+from .names import KIND_OF, KINDS, NAMES, PHASES
 
 if TYPE_CHECKING:
     from .shape import ModelShape
@@ -159,6 +159,10 @@ class Trace:
 
     def select(self, *, phase: str | None = None, pass_index: int | None = None, **columns: str | int) -> Trace:
         """The part that matches, as in `select(phase="decode", layer=3, kind="projection")`."""
+        for key, value in {"phase": phase, **columns}.items():
+            valid = {"phase": PHASES, "kind": KINDS, "name": NAMES}.get(key)
+            if valid and value is not None and value not in valid:
+                raise TraceError(f"No operation has the {key} {value!r}. These are valid: {', '.join(valid)}.")
         passes = tuple(each for each in self.passes if phase in (None, each.phase) and pass_index in (None, each.index))
         part = replace(
             self, passes=passes, table=self.table[np.isin(self.table["pass_index"], [p.index for p in passes])]
