@@ -8,11 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..trace.comparison import PYTHON, Comparison, Line, Phase
+from ..trace.comparison import PYTHON, Comparison, Line, Phase, part
 from ..trace.comparison_speculation import Speculation
 from ..trace.local import PRODUCTS, LocalMachine
 from ..trace.pricing import Split
-from ..trace.record import Totals
+from ..trace.record import Totals, Trace
 from . import palette
 from .comparison_notes import BUSY_CALIBRATION, findings, kind_label, plural, speculation_note
 from .text import duration, printable, quantity
@@ -25,8 +25,8 @@ def words(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def indented(part: RenderableType) -> RenderableType:
-    return Padding(part, (0, 0, 0, 2), expand=False)
+def indented(view: RenderableType) -> RenderableType:
+    return Padding(view, (0, 0, 0, 2), expand=False)
 
 
 def table(*headings: str, left: Sequence[int] = (0,), gap: int = 1) -> Table:
@@ -63,14 +63,14 @@ def comparison_view(comparison: Comparison, speculation: Speculation | None, eve
         ),
     ]
     for phase in comparison.phases:
-        parts += [Text(), _heading(phase), indented(_totals(phase)), Text(), indented(_kinds(phase, every_kind))]
+        parts += [Text(), _heading(phase, trace), indented(_totals(phase)), Text(), indented(_kinds(phase, every_kind))]
         parts += [Text(), indented(_counts_by_kind(phase))] * every_kind
-        parts += [part for note in notes[phase.name] for part in (Text(), indented(_note(note, phase)))]
+        parts += [piece for note in notes[phase.name] for piece in (Text(), indented(_note(note, phase)))]
     if not comparison.decode.passes:
         parts += [Text(), Text("Decode never ran: prefill yields the first token, and the answer ended there.")]
     if speculation:
         parts += _speculation(speculation, comparison)
-    return Group(*parts, *(part for note in notes["warnings"] for part in (Text(), words(note, "yellow"))))
+    return Group(*parts, *(piece for note in notes["warnings"] for piece in (Text(), words(note, "yellow"))))
 
 
 def _note(note: str, phase: Phase) -> Text:
@@ -79,11 +79,12 @@ def _note(note: str, phase: Phase) -> Text:
     return text
 
 
-def _heading(phase: Phase) -> Text:
+def _heading(phase: Phase, trace: Trace) -> Text:
     did = f"read {plural(phase.tokens, 'token')}" if phase.name == "prefill" else f"wrote {phase.tokens:,} more"
+    drafts = any(each.model != "target" for each in part(trace, phase.name).passes)
     return Text.assemble(
         (phase.name.capitalize(), f"bold {palette.phase_colour(phase.name)}"),
-        f" {did} in {plural(phase.passes, 'pass')}, at a measured ",
+        f" {did} in {plural(phase.passes, 'pass')}{' with the drafter' * drafts}, at a measured ",
         (f"{number(phase.tokens_per_s)} tokens/s", "bold"),
     )
 

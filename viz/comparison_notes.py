@@ -8,6 +8,7 @@ from .text import duration, quantity
 
 SIZEABLE = 0.15  # a phase's or a kind's error, as a share of its own measured time
 _WORTH_A_WORD = 0.05  # a kind's error, as a share of its phase's measured time
+_LEVEL = 0.03  # a speed-up this near to 1 is neither a gain nor a loss
 _MOSTLY_CACHED = 0.5  # the miss share below which a model counts as living in the processor's cache
 
 
@@ -193,15 +194,16 @@ def speculation_note(found: Speculation, comparison: Comparison) -> str:
     if not found.drafted:
         return "The drafter had no guess to offer, so every pass was a plain one. ngram needs text that repeats itself."
     cost, faster = found.measured, found.measured_speedup > 1
+    outcome = "about as fast" if abs(found.measured_speedup - 1) < _LEVEL else "faster" if faster else "slower"
     verdict = (
-        f"Drafting was {'faster' if faster else 'slower'}: a round cost as much as {cost.plain_passes:.2f} plain "
+        f"Drafting was {outcome}: a round cost as much as {cost.plain_passes:.2f} plain "
         f"passes and yielded {found.tokens_per_round:.2f} tokens."
     )
     drafts = found.drafted / found.rounds
     extras = {"drafting": cost.drafting, "verifying": cost.verifying - cost.plain_pass, "rollback": cost.rollback}
     dearest, more_read = max(extras, key=extras.__getitem__), found.verify_bytes / found.plain_bytes_per_token
     shape, draft = comparison.trace.shape, comparison.trace.draft_shape
-    if faster:
+    if outcome == "faster":
         why = "One trip through the weights checks all of a round's drafts, and enough of them were right."
     elif dearest == "drafting":
         why = f"Each draft cost {cost.drafting / drafts / cost.plain_pass:.0%} of a plain pass"
@@ -221,7 +223,7 @@ def speculation_note(found: Speculation, comparison: Comparison) -> str:
             if needed <= 1
             else " It would be slower even if every draft were accepted."
         )
-    if faster != (found.predicted_speedup > 1):
+    if faster != (found.predicted_speedup > 1) and abs(found.measured_speedup - found.predicted_speedup) > 2 * _LEVEL:
         why += " The prediction fell on the other side of 1; the table shows which part it missed."
     return f"{verdict} {why}"
 
