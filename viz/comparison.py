@@ -84,7 +84,7 @@ def _heading(phase: Phase, trace: Trace) -> Text:
     drafts = any(each.model != "target" for each in part(trace, phase.name).passes)
     return Text.assemble(
         (phase.name.capitalize(), f"bold {palette.phase_colour(phase.name)}"),
-        f" {did} in {plural(phase.passes, 'pass')}{' with the drafter' * drafts}, at a measured ",
+        f" {did} in {plural(phase.passes, 'pass')}{' (with draft)' * drafts}, at a measured ",
         (f"{number(phase.tokens_per_s)} tokens/s", "bold"),
     )
 
