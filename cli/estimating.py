@@ -1,6 +1,7 @@
 """What `estimate` and `fits` share: their options, and the way from those to a shape and a request."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -45,18 +46,32 @@ Acceptance = Annotated[
 def shape_named(
     model: str, quant: str | None = None, bits: float | None = None, weights_gb: float | None = None
 ) -> "ModelShape":
-    """A GGUF file gives its real formats. A catalogue's name needs no file, so nothing is downloaded for it."""
+    """A GGUF file gives its real formats. No weights are downloaded, whatever the name."""
+    from ..trace import find_shape
+
+    return find_shape(_described(model), quant=quant, bits=bits, weights_gb=weights_gb)
+
+
+def _described(model: str) -> "ModelShape | str":
+    """A shape, if it takes a GGUF header or the hub to know it; otherwise the name."""
     from ..trace import ModelShape, find_shape
 
-    path = Path(os.path.expanduser(model))
-    is_gguf = os.path.isfile(path) and path.suffix.lower() not in (".toml", ".json")
-    if not (is_gguf or model.lower().partition(":")[0] in ("pocket", "hf", "ollama")):
-        return find_shape(model, quant=quant, bits=bits, weights_gb=weights_gb)
-    from .. import weights
+    path, (scheme, _, address) = Path(os.path.expanduser(model)), model.partition(":")
+    name = path.name.removesuffix(".gguf")
+    if scheme.lower() == "hf":
+        from ..weights.hub_header import hub_config, hub_header
 
-    file = weights.open_gguf(weights.resolve(model))
-    shape = ModelShape.from_gguf(file.metadata, file.tensors, name=path.name.removesuffix(".gguf"))
-    return find_shape(shape, quant=quant, bits=bits, weights_gb=weights_gb)
+        if address.count("/") == 1:
+            return replace(find_shape(hub_config(address)), name=name, source=f"https://huggingface.co/{address}")
+        return ModelShape.from_gguf(*hub_header(address), name=name)
+    if scheme.lower() in ("pocket", "ollama") or (
+        os.path.isfile(path) and path.suffix.lower() not in (".toml", ".json")
+    ):
+        from .. import weights
+
+        file = weights.open_gguf(weights.resolve(model))
+        return ModelShape.from_gguf(file.metadata, file.tensors, name=name)
+    return model
 
 
 def draft_named(draft: str | None) -> "ModelShape | Literal['mtp', 'ngram'] | None":

@@ -61,6 +61,15 @@ class Connection:
         lines = [line for _, line in self._lines(path, body, lambda: (wait, doing))]
         return self._parsed("\n".join(lines), path)
 
+    def listed(self, path: str, key: str) -> list[dict[str, Any]]:
+        """A list that we can do without, from a path that an older server or a proxy may lack."""
+        try:
+            return self.ask(path).items(key, dict)
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            return []
+
     def stream(self, path: str, body: object, first_wait: float, next_wait: float) -> Iterator[tuple[float, Fields]]:
         """Each JSON line or server-sent event, with the seconds since the request was sent."""
         pieces = 0

@@ -122,7 +122,7 @@ def _prompt(connection: Connection, job: Job) -> tuple[list[int], list[str]]:
 
 def _shape(connection: Connection, path: str, given: ModelShape | None) -> ModelShape:
     """From -m, else from the file that the server names, else from the catalogue; each checked against the server."""
-    models = connection.ask("/v1/models").items("data", dict)
+    models = connection.listed("/v1/models", "data")
     meta = Fields(models[0] if models else {}, connection.name).table("meta")
     stated: dict[str, Any] = {key: meta.count(key, 0, most=2**50) for key in ("n_embd", "n_vocab", "n_params", "size")}
     name = PureWindowsPath(path).name.removesuffix(".gguf") or "model"  # which splits at either kind of slash

@@ -1,11 +1,10 @@
 """Times one request on Ollama."""
 
 import logging
-import math
 import os
 import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
@@ -13,7 +12,7 @@ from ..engine import EngineError, Tokenizer
 from ..trace import ModelShape, Request, TraceError
 from ..trace.served import Arrival, ServerRun
 from ..trace.user_files import Fields, suggestion
-from ..weights.formats import FORMATS
+from ..weights.hub_header import ListedTensor
 from .servers_http import PATIENCE_S, Connection, ServerError, address
 from .servers_job import Job, filler, load_wait
 
@@ -22,12 +21,6 @@ _log = logging.getLogger("cutaway")
 _PORT = 11434
 _TEMPLATE_TOKENS = 512  # room for the chat template and any system prompt, which Ollama adds out of our sight
 _MOST_NANOSECONDS = 1e15
-
-
-class _Tensor(NamedTuple):
-    format: str
-    shape: tuple[int, ...]
-    nbytes: int
 
 
 def host_address(host: str | None) -> httpx.URL:
@@ -42,9 +35,8 @@ def connect(host: str | None, timeout: float | None) -> Connection:
 def run(connection: Connection, model: str, job: Job, *, threads: int | None, processor_only: bool) -> ServerRun:
     version = connection.ask("/api/version").text("version")
     shown = _show(connection, model)
-    metadata = {key: value for key, value in shown.table("model_info").values.items() if value not in (None, [])}
-    shape = job.shape or _shape(model, metadata, shown)
-    prompt, prompt_tokens = _prompt(job, metadata)
+    shape = job.shape or shape_shown(model, shown)
+    prompt, prompt_tokens = _prompt(job, _metadata(shown))
     job.check_room(prompt_tokens, shape.max_context, f"{model}'s")
     raw = job.raw or job.prompt is None
     context = min(prompt_tokens + job.new_tokens + _TEMPLATE_TOKENS, shape.max_context)
@@ -105,7 +97,7 @@ def _show(connection: Connection, model: str) -> Fields:
     except ServerError as error:
         if error.status not in (400, 404):
             raise
-        stored = connection.ask("/api/tags").items("models", dict)
+        stored = connection.listed("/api/tags", "models")
         hint = suggestion(model, [str(each.get("name")).removesuffix(":latest") for each in stored])
         raise ServerError(
             f"{connection.name} has no model {model!r}. {hint}`ollama list` names those that it has, "
@@ -116,23 +108,23 @@ def _show(connection: Connection, model: str) -> Fields:
     return shown
 
 
-def _shape(model: str, metadata: dict[str, Any], shown: Fields) -> ModelShape:
+def _metadata(shown: Fields) -> dict[str, Any]:
+    return {key: value for key, value in shown.table("model_info").values.items() if value not in (None, [])}
+
+
+def shape_shown(model: str, shown: Fields) -> ModelShape:
     cure = f"Give its shape with -m, as in -m ollama:{model} or an id from `cutaway machines --models`."
     try:
-        tensors = {each["name"]: _tensor(each["type"], each["shape"]) for each in shown.values["tensors"]}
+        tensors = {
+            each["name"]: ListedTensor(each["type"], (*each["shape"],)[::-1]) for each in shown.values["tensors"]
+        }
+        sum(tensor.nbytes for tensor in tensors.values())  # fails on a format that we don't know
     except (LookupError, TypeError):
         raise ServerError(f"This Ollama doesn't list {model}'s tensors in a form that we know. {cure}") from None
     try:
-        return replace(ModelShape.from_gguf(metadata, tensors, model), source="Ollama's description of it")
+        return replace(ModelShape.from_gguf(_metadata(shown), tensors, model), source="Ollama's description of it")
     except TraceError as error:
         raise ServerError(f"{error} {cure}") from None
-
-
-def _tensor(format: str, dimensions: list[int]) -> _Tensor:
-    block = FORMATS[format]
-    return _Tensor(
-        format, tuple(reversed(dimensions)), math.prod(dimensions) // block.block_weights * block.block_bytes
-    )
 
 
 def _prompt(job: Job, metadata: dict[str, Any]) -> tuple[str, int]:
@@ -152,7 +144,7 @@ def _prompt(job: Job, metadata: dict[str, Any]) -> tuple[str, int]:
 
 def _loaded(connection: Connection, model: str) -> dict[str, Any] | None:
     names = (model.lower(), f"{model.lower()}:latest")
-    running = connection.ask("/api/ps").items("models", dict)
+    running = connection.listed("/api/ps", "models")
     return next((each for each in running if str(each.get("name")).lower() in names), None)
 
 

@@ -75,15 +75,16 @@ def llama_server(folder, model, *options):
 
 
 @contextmanager
-def ollama(folder, model):
-    """Serves `model` as "tiny" from a store of its own. Yields the environment that finds both."""
+def ollama(folder, model, **others):
+    """Serves `model` as "tiny", and others by their keywords. Yields the environment that finds it and its store."""
     host = f"127.0.0.1:{free_port()}"
     env = {"OLLAMA_HOST": host, "OLLAMA_MODELS": str(folder / "store")}
     own = env | {"HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
     with running([program("ollama"), "serve"], f"http://{host}/api/version", folder, own):
-        (folder / "Modelfile").write_text(f"FROM {model}\n")
-        create = [program("ollama"), "create", "tiny", "-f", folder / "Modelfile"]
-        subprocess.run(create, env=os.environ | own, check=True, capture_output=True, timeout=120)
+        for name, path in {"tiny": model, **others}.items():
+            (folder / "Modelfile").write_text(f"FROM {path}\n")
+            create = [program("ollama"), "create", name, "-f", folder / "Modelfile"]
+            subprocess.run(create, env=os.environ | own, check=True, capture_output=True, timeout=120)
         yield env
 
 
@@ -110,7 +111,12 @@ def scripted(routes):
                 self.send_response(status)
                 self.send_header("Transfer-Encoding", "chunked")
                 self.send_header("Connection", "close")
+                self.send_header("ETag", '"0"')
+                self.send_header("X-Linked-Size", "1")  # these three are what a client of the model hub looks for
+                self.send_header("X-Repo-Commit", "0" * 40)
                 self.end_headers()
+                if self.command == "HEAD":
+                    return
                 for item in reply if hasattr(reply, "__next__") else [reply]:
                     if item is None or (isinstance(item, float) and closed.wait(item)):
                         return
@@ -121,7 +127,7 @@ def scripted(routes):
                         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
                 self.wfile.write(b"0\r\n\r\n")
 
-        do_GET = do_POST = answer
+        do_GET = do_HEAD = do_POST = answer
 
         def log_message(self, *_):
             pass

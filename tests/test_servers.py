@@ -5,6 +5,8 @@ import json
 import math
 import os
 import re
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import server_support
@@ -14,13 +16,14 @@ from server_support import free_port, scripted
 from support import FIXTURES, cutaway
 
 from cutaway import engine
-from cutaway.cli import servers
+from cutaway.cli import servers, servers_ollama
 from cutaway.cli.estimating import shape_named
 from cutaway.cli.servers_http import address
 from cutaway.trace import Request, Trace, TraceError, find_machine, find_shape
 from cutaway.trace.served import Arrival, ServerRun, beside
 
 PROMPT = "Tell me about the river and the old stone bridge that crosses it."
+DESCRIBED = ("llama256-q4_k_m", "qwen35moe-mtp", "gemma3")
 TINY = str(FIXTURES / "llama.gguf")
 
 
@@ -44,7 +47,8 @@ def llama_server(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ollama(model, tmp_path_factory):
-    with server_support.ollama(tmp_path_factory.mktemp("ollama"), model) as env:
+    others = {name: FIXTURES / f"{name}.gguf" for name in DESCRIBED}
+    with server_support.ollama(tmp_path_factory.mktemp("ollama"), model, **others) as env:
         yield env
 
 
@@ -103,6 +107,14 @@ def test_ollama_describes_the_files_shape_and_answers_as_our_engine_does(ollama,
     assert 0 < run.prefill_seconds < run.first_token_seconds and run.load_seconds > 0
 
 
+@pytest.mark.parametrize("name", DESCRIBED)
+def test_ollamas_description_gives_the_same_shape_as_the_file(ollama, name):
+    with closing(servers_ollama.connect(ollama["OLLAMA_HOST"], None)) as connection:
+        shown = connection.ask("/api/show", {"model": name, "verbose": True})
+    described = servers_ollama.shape_shown(name, shown)
+    assert replace(described, source="its GGUF header") == shape_named(str(FIXTURES / f"{name}.gguf"))
+
+
 def test_a_profile_from_ollama(ollama):
     options = ["-p", 200, "-n", 8, "--machine", "cpuDesktop", "--threads", 1, "--save-machine", "mine"]
     shown = cutaway("compare", "--ollama", "tiny", *options, env=ollama).stdout
@@ -145,7 +157,7 @@ def llama_routes(*stream, path=TINY, meta=None):
     return {
         "/health": {"status": "ok"},
         "/props": {"model_path": path},
-        "/v1/models": {"data": [{"meta": meta}]},
+        "/v1/models": {"data": [{"meta": meta}]} if meta else (404, b""),
         "/tokenize": {"tokens": [{"id": token, "piece": "a"} for token in range(40)]},
         "/completion": lambda body: {"stop": True} if body["n_predict"] == 1 else iter(stream),
     }

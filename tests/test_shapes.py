@@ -9,6 +9,7 @@ import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from server_support import scripted
 from support import FIXTURES, ROOT, cutaway, shared
 
 from cutaway.cli.estimating import shape_named
@@ -86,6 +87,22 @@ def test_a_token_reads_a_dense_file_once():
     unread = int(table.n_bytes) * ("output.weight" in tensors) - table.data[0].nbytes
     figures = json.loads(cutaway("estimate", "-m", FIXTURES / "llama256-q4_k_m.gguf", "--json").stdout)
     assert figures["weight_bytes_per_token"] == sum(int(each.n_bytes) for each in tensors.values()) - unread
+
+
+def test_only_the_headers_of_a_file_on_the_hub_are_read(tmp_path):
+    shards = sorted(FIXTURES.glob("qwen3moe-split-*.gguf"))
+    # Each download stalls, for longer than the client waits, once it is well past the header.
+    routes = {
+        f"/a/b/resolve/main/{path.name}": lambda _, path=path: iter([path.read_bytes() + bytes(2**21), 600.0])
+        for path in shards
+    }
+    with scripted(routes | {"/a/b/resolve/main/page.gguf": b"<html>"}) as (url, _):
+        env = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path), "CUTAWAY_CACHE": str(tmp_path)}
+        env |= {"HF_TOKEN": "", "NO_PROXY": "127.0.0.1"}
+        figures = json.loads(cutaway("estimate", "-m", f"hf:a/b/{shards[1].name}", "--json", env=env).stdout)
+        for name, message in (("page", "a web page"), ("absent", "HTTP 404")):
+            assert message in cutaway("estimate", "-m", f"hf:a/b/{name}.gguf", env=env, check=False).stderr
+    assert figures["file_bytes"] == sum(int(each.n_bytes) for path in shards for each in gguf.GGUFReader(path).tensors)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

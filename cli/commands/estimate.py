@@ -9,7 +9,7 @@ from .. import estimating, options
 
 PANEL = "Cost"
 
-_MODEL_HELP = "An id from `cutaway machines --models`, a GGUF file, a config.json or a TOML file."
+_MODEL_HELP = "An id from `cutaway machines --models`, a GGUF file, a config.json, a TOML file or hf:OWNER/REPO."
 
 
 def command(
