@@ -32,13 +32,13 @@ def _input_text(value: Any) -> str:
 def _problem_text(problem: Difference | Fault) -> str:
     if isinstance(problem, Fault):
         return str(problem)
-    *row, column = problem.index
+    *row, column = problem.place
     first = max(0, min(column - 2, problem.expected.shape[-1] - _NEIGHBOURS))
     shown = (*row, slice(first, first + _NEIGHBOURS))
     yours, expected = _numbers(problem.yours[shown]), _numbers(problem.expected[shown])
     width = 2 + max(map(len, yours + expected))
     rows = {"yours": yours, "expected": expected, "": [*[""] * (column - first), "^"]}
-    heading = f"First difference at {problem.result}{list(problem.index)}"
+    heading = f"First difference at {problem.result}{list(problem.place)}"
     lines = [f"  {label:<8}" + "".join(cell.rjust(width) for cell in cells) for label, cells in rows.items()]
     return "\n".join([f"{heading} ({problem.wrong:,} of {problem.expected.size:,} values differ):", *lines])
 
@@ -76,12 +76,12 @@ def trial_text(trial: Trial, model: str, show_difference: bool) -> str:
 def _problem_data(problem: Difference | Fault | None) -> dict[str, Any] | None:
     if problem is None or isinstance(problem, Fault):
         return problem and {"error": str(problem)}
-    yours = float(problem.yours[problem.index])
+    yours = float(problem.yours[problem.place])
     return {
         "result": problem.result,
-        "index": list(problem.index),
+        "index": list(problem.place),
         "yours": yours if np.isfinite(yours) else None,
-        "expected": float(problem.expected[problem.index]),
+        "expected": float(problem.expected[problem.place]),
     }
 
 

@@ -31,7 +31,7 @@ class Difference(NamedTuple):
     """The first value that is wrong."""
 
     result: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     yours: np.ndarray
     expected: np.ndarray
     wrong: int  # how many values of this result are

@@ -1,6 +1,7 @@
 """What all figures share: the page, the colours, and labels that are safe for any token."""
 
 import io
+import logging
 import textwrap
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -32,6 +33,10 @@ _CJK_FONTS = (
     "Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei",
     "Arial Unicode MS", "Hiragino Sans GB", "PingFang SC", "Microsoft YaHei", "Droid Sans Fallback",
 )  # fmt: skip
+# Some of them have no bold. The regular weight then stands in, which needs no warning.
+logging.getLogger("matplotlib.font_manager").addFilter(
+    lambda record: not ("font weight" in (text := record.getMessage()) and any(name in text for name in _CJK_FONTS))
+)
 
 
 class NotebookFigure(Figure):
@@ -159,7 +164,7 @@ def token_axis(axis: Axis, tokens: Sequence[str], first: int = 0, size: float = 
     if not 0 < len(tokens) <= MOST_TOKEN_LABELS:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         return
-    upright = {"rotation": 90} if axis.axis_name == "x" else {}  # pyright: ignore[reportAttributeAccessIssue]
+    upright: dict[str, Any] = {"rotation": 90} if isinstance(axis, XAxis) else {}
     axis.set_ticks(range(first, first + len(tokens)), [label(token) for token in tokens], fontsize=size, **upright)
     axis.set_tick_params(length=0)
 

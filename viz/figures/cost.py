@@ -36,6 +36,10 @@ def _provenance(trace: Trace) -> str:
     counts = f"Bytes and FLOPs are {trace.source}."
     if _is_measured(trace):
         return f"{counts} Times are measured."
+    if "server" in trace.notes and "priced_on" not in trace.notes:
+        return (
+            f"{counts} Each pass was measured on {plain(str(trace.notes['server']))}; its parts' times are estimated."
+        )
     return f"{counts} Times are estimated for {plain(str(trace.notes.get('priced_on', 'the machine')))}."
 
 

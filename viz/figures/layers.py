@@ -56,6 +56,8 @@ def plot_attention(capture: Capture, layer: int | None = None, heads: Sequence[i
     queries, keys = [capture.tokens[row] for row in rows], capture.tokens[: weights.shape[-1]]
     group, scale = shape.heads // shape.kv_heads, PowerNorm(0.5, 0, 1)
     names = [f"head {head} (KV head {head // group})" for head in heads]
+    if 1 < len(rows) < len(capture.tokens):
+        remark += f" The rows are positions {rows[0]:,} to {rows[-1]:,}."
     title = f"Attention in layer {layer} of {model_name(capture.trace)}"
     note = f"Measured in this run. Each row adds up to 1.{' Grey is masked.' * (not visible.all())}{remark}"
 

@@ -45,6 +45,8 @@ def plot_memory(trace: Trace) -> Figure:
     shape, passes, cell = shape_of(trace), _own_passes(trace), _cell_bytes(trace)
     note = f"Areas are estimated from the model's shape, with an {trace.notes.get('cache_format', 'F16')} cache. "
     note += "The dots are counted." if trace.source == "counted" else ""
+    if trace.source == "counted" and "S" in shape.layer_kinds:
+        note += " A pass of many tokens reads more than a sliding window keeps."
     figure = page(9.5, 3.6, f"Memory as the text grows: {model_name(trace)}", note)
     near, far = figure.subplots(1, 2)
     ends = [each.position + each.tokens for each in passes]
@@ -64,7 +66,7 @@ def plot_memory(trace: Trace) -> Figure:
         read = np.bincount(trace.table["pass_index"], trace.table["cache_bytes"])[[each.index for each in passes]]
         near.plot(ends, read, ".", color=palette.colour("ink"), label="read by a pass")
         near.set_ylim(0, max(near.get_ylim()[1], 1.3 * read.max()))
-    near.set_title(f"This request: {max(ends):,} tokens")
+    near.set_title(f"This request: {max(ends):,} token{'s' * (max(ends) > 1)}")
     far.set_title(f"A full context: {shape.max_context:,} tokens")
     for axes in (near, far):
         axes.legend(loc="upper left", reverse=True)
