@@ -70,7 +70,10 @@ def trial_text(trial: Trial, model: str, show_difference: bool) -> str:
         lines.append(indent(_problem_text(trial.problem), "  "))
     yours = trial.yours + (f" [stopped: {trial.stopped}]" if trial.stopped else "")
     answers = {"with yours": yours.strip(), "as usual": trial.usual.strip()}
-    return "\n".join(lines + [f"  {label + ':':<12}" + text.replace("\n", "\\n") for label, text in answers.items()])
+    lines += [f"  {label + ':':<12}" + text.replace("\n", "\\n") for label, text in answers.items()]
+    if not trial.problem and trial.yours != trial.usual:
+        lines.append("The answers part where two tokens were so close that rounding chose between them.")
+    return "\n".join(lines)
 
 
 def _problem_data(problem: Difference | Fault | None) -> dict[str, Any] | None:

@@ -1,8 +1,11 @@
 """The commands in the lessons and the README run and show what the text says, and the code they point to is there."""
 
+import os
 import re
+import select
 import shlex
 import subprocess
+import sys
 from functools import cache
 from itertools import pairwise
 
@@ -119,6 +122,31 @@ def test_learn_lists_and_opens_lessons_with_their_code():
     assert "def rms_norm(" in shown and "logit-lens.png" in shown and "<!--" not in shown
     missing = cutaway("learn", "13", check=False)
     assert missing.returncode == 1 and "1 to 12" in missing.stderr
+
+
+def test_in_a_terminal_learn_waits_for_a_guess_and_then_runs_the_command(tmp_path):
+    ours, theirs = pytest.importorskip("pty").openpty()
+    command = [sys.executable, "-m", "cutaway.cli", "learn", "deltanet"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path) as process:
+        os.close(theirs)
+
+        def read_until(text):
+            seen = b""
+            while text not in seen:
+                assert select.select([ours], [], [], 600)[0], seen
+                seen += os.read(ours, 4096)
+            return seen
+
+        try:
+            assert b"What happens" not in read_until(b"Make your guess")
+            os.write(ours, b"no\n")
+            assert b"What happens" not in read_until(b"Enter goes on")
+            assert (tmp_path / "figures" / "deltanet.png").exists()
+            os.write(ours, b"\n\n")
+            assert b"What happens" in read_until(b"Next: cutaway learn 9")
+        finally:
+            process.kill()
+            os.close(ours)
 
 
 def test_what_the_pictures_of_smollm2_are_said_to_show():

@@ -36,10 +36,8 @@ def command(
     waits = pause and sys.stdin.isatty() and sys.stdout.isatty()
     for previous, section in pairwise(["", *chosen.sections]):
         if waits and previous.startswith("## Predict"):
-            if (
-                console.input("[reverse]Make your guess. Then Enter runs that here, and s skips to the answer:[/] ")
-                == ""
-            ):
+            typed = console.input("[reverse]Make your guess. Then Enter runs that here, and s skips to the answer:[/] ")
+            if typed.strip().lower() != "s":
                 _run_commands(previous)
                 console.input("\n[reverse]Enter goes on to what happened.[/] ")
             console.print()
