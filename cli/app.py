@@ -1,5 +1,7 @@
 """The `cutaway` command: finds the subcommands, and turns a user's mistake into one message."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -44,6 +46,9 @@ def _is_users_mistake(error: Exception) -> bool:
 
 
 def main() -> None:
+    # Importing makes many objects and no garbage, so looking for some at start and at exit is time lost.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # OpenBLAS's idle threads spin, and would take the cores from our own.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     for stream in (sys.stdout, sys.stderr):
