@@ -20,12 +20,15 @@ from .formats import Quantised
 class Staging:
     """Memory for the prepared activations, kept from one operation to the next."""
 
-    memory = aligned_zeros((2**16,), np.uint8)
+    ALWAYS_FITS = 2**14  # values, even if each is a row of its own; checking takes as long as a small product
+    memory = aligned_zeros((ALWAYS_FITS * CACHE_LINE,), np.uint8)
 
     @classmethod
     def room_for(cls, x: np.ndarray) -> np.ndarray:
-        if (needed := 2 * x.nbytes + 2 * CACHE_LINE * (x.size // x.shape[-1])) > len(cls.memory):
-            cls.memory = aligned_zeros((needed,), np.uint8)
+        if x.size > cls.ALWAYS_FITS:
+            needed = x.nbytes + 2 * CACHE_LINE * (x.size // x.shape[-1])
+            if needed > len(cls.memory):
+                cls.memory = aligned_zeros((needed,), np.uint8)
         return cls.memory
 
 

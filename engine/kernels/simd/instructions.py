@@ -20,6 +20,7 @@ from .values import (
     i32,
     maximum,
     minimum,
+    opaque,
     u8,
     u16,
     u32,
@@ -171,6 +172,11 @@ def _widen_pairs(pairs: Value) -> Value:
     return _intrinsic(name, i32, LANES, pairs, constant(1, i16, 2 * LANES))
 
 
+def _in_order(total: Value) -> Value:
+    """Left free, the compiler does all the multiplying before any adding, and runs out of registers."""
+    return _by_register(opaque, total)
+
+
 UNSIGNED_WEIGHTS_ONLY = SIMD == "avx512-vnni"
 
 
@@ -187,7 +193,7 @@ class ByteDot:
             self._total = _by_register(_vnni if X86 else _sdot, self._total, weights, x)
         elif X86:  # small weights can add up in 16 bits for a while, which saves widening each time
             pairs = _by_register(_byte_pairs, weights, x)
-            self._pairs = pairs if self._pairs is None else self._pairs + pairs
+            self._pairs = pairs if self._pairs is None else _in_order(self._pairs + pairs)
             self._waiting += 1
             if self._waiting == self._patience:
                 self.total()
@@ -198,6 +204,6 @@ class ByteDot:
 
     def total(self) -> Value:
         if self._pairs is not None:
-            self._total += _by_register(_widen_pairs, self._pairs)
+            self._total = _in_order(self._total + _by_register(_widen_pairs, self._pairs))
             self._pairs, self._waiting = None, 0
         return self._total

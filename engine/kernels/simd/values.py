@@ -178,7 +178,8 @@ def maximum(left: Value, right: Number) -> Value:
 def opaque(number: Value) -> Value:
     """The same number, passed through empty assembly so that the compiler knows nothing about it."""
     signature = ir.FunctionType(number.llvm.type, [number.llvm.type])
-    return Value(emit().asm(signature, "", "=r,0", [number.llvm], side_effect=False), number.kind)
+    register = "r" if number.lanes == 1 else "v"  # of x86, which is all that vectors need this for
+    return Value(emit().asm(signature, "", f"={register},0", [number.llvm], side_effect=True), number.kind)
 
 
 def ceil_divide(count: Value, size: Index) -> Value:
