@@ -1,9 +1,11 @@
-"""Gives the stepper a run to walk through. It is timed once, and run again for each layer that is looked at."""
+"""Gives the stepper a run to walk through. It is timed first, and run again for each layer that is looked at."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
+
+import numpy as np
 
 from ..engine import Experiment, Hook, Model, Site, capture
 from ..engine.capture import Watcher, capturable, lens_of
@@ -12,16 +14,19 @@ from ..viz.stepper.walk import Estimated, Page, Walk
 from .this_machine import calibrated
 
 _LENS_TOKENS = 10
-_WARM_UP_BELOW = 0.5  # seconds. In so short a run, first touches of memory would be much of the time.
+_TIMINGS = 3  # of each operation, of which the fastest is shown: the first touches memory, and any may be interrupted
+_TIMING_SECONDS = 1.0  # a run is repeated only within this
 
 
 def walk_through(model: Model, ids: list[int], decode_passes: int, experiment: Experiment, **options: Any) -> Walk:
     """`options` are those of a Session. Tokens are chosen greedily, so that every run is the same one."""
     options |= experiment.on(model) | {"ignore_end": True}
     answer = model.generate(ids, decode_passes + 1, **options)
-    if answer.trace.seconds < _WARM_UP_BELOW:
-        answer = model.generate(ids, decode_passes + 1, **options)
-    trace, hooks = answer.trace, options.pop("hooks")
+    trace = answer.trace
+    for _ in range(min(_TIMINGS - 1, int(_TIMING_SECONDS / trace.seconds))):
+        again = model.generate(ids, decode_passes + 1, **options).trace
+        trace.table["seconds"] = np.minimum(trace.table["seconds"], again.table["seconds"])
+    hooks = options.pop("hooks")
 
     machine, estimate = calibrated(trace), estimate_like(trace)
     seconds = machine.seconds(estimate)

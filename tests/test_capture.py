@@ -1,12 +1,13 @@
 """Capture by name, against transformers' numbers and against what the equations demand."""
 
+import re
 from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import fixture
+from support import ROOT, fixture
 
 from cutaway import engine
 from cutaway.engine.capture import capturable
@@ -153,3 +154,10 @@ def test_asking_a_capture_for_what_it_lacks():
     for key, message in (("attn_q", "These were: rope_q, rope_k"), ("rope_q", "layers 0, 1"), (("rope", 0), "several")):
         with pytest.raises(TraceError, match=message):
             kept[key]
+
+
+def test_the_manuals_examples_run(capsys):
+    manual = (ROOT / "docs" / "looking-inside.md").read_text(encoding="utf-8")
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, {})
+    assert "'Tell', ' me'" in capsys.readouterr().out

@@ -123,6 +123,11 @@ def test_every_step_fits_every_terminal(name, settings, layers, positions):
                     assert all(part in text for part in (scene.explanation.title, "out ", "counted", "estimated")), step
 
 
+def test_a_narrow_terminal_still_draws():
+    ((_, screen),) = press(walk(HYBRID), "", size=(30, 60), layer=3, name="attention.weights")
+    assert "× is masked" in screen
+
+
 def test_the_values_shown_are_transformers():
     run, hidden = walk(HYBRID, 90, 80), np.load(fixture(f"{HYBRID}.npz"))["hidden"]
     for position in (3, 79, 85):

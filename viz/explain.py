@@ -64,6 +64,7 @@ def sub_steps(name: str) -> tuple[str, ...]:
     return tuple(each for each in SUB_STEPS if each.startswith(f"{name}."))
 
 
+@cache
 def source(name: str) -> Source:
     lines, functions = _reference()
     if (kind := explain(name).kind) == "gelu":

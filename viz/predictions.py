@@ -77,7 +77,7 @@ def effect_view(effect: Report) -> RenderableType:
         ("written_bytes", "written", lambda value: quantity(value, "B")),
         ("seconds", "time", duration),
     ):
-        ratio = "same" if before[key] == after[key] else f"{after[key] / before[key]:#.3g}×"
+        ratio = "same" if before[key] == after[key] else f"{after[key] / before[key]:.2f}×"
         basis = "measured" if key == "seconds" else "counted"
         costs.add_row(label, show(before[key]), show(after[key]), ratio, Text(basis, "dim"))
     plain = [Text.assemble(("Without it: ", "bold"), printable(effect["plain_text"]))] * (count > 1)

@@ -38,7 +38,7 @@ def command(
     """Walk through the forward pass, one operation at a time. Piped, it prints one layer."""
     from ...engine import EngineError
     from ...engine.experiments import check_head
-    from ...viz.stepper import transcript
+    from ...viz.stepper import layout, transcript
     from ..answering import effect_of, print_effect
     from ..loading import choose_prompt, load_model
     from ..walking import walk_through
@@ -68,7 +68,7 @@ def command(
         if stepper.failure:
             raise stepper.failure
     else:
-        width = max(shutil.get_terminal_size((100, 24)).columns, 80)
+        width = max(shutil.get_terminal_size((100, 24)).columns, layout.NARROWEST)
         for line in transcript.as_text(walk, cursor, [at] if at else walk.names(cursor), width):
             print(line)
     if effect:

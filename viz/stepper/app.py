@@ -126,9 +126,9 @@ class Stepper(App[None]):
     def _help(self, width: int) -> Lines:
         lines = [Text.assemble((f"{keys:<10}", f"bold {ACCENT}"), action) for keys, action in _KEYS.items()]
         notes = (
-            "Values are those of the marked token and head. In a token, · is a space.",
-            "Bytes and FLOPs were counted, and times measured, in one run with nobody looking. They are for all the "
-            "tokens of the pass. Estimated bytes and FLOPs come from the model's shape alone.",
+            "Values are those of the marked token and head. · is a space, and » ends the prompt.",
+            "Bytes and FLOPs are counted, for all the tokens of the pass. A measured time is the best of up to three "
+            "runs with nobody looking. Estimated bytes and FLOPs come from the model's shape alone.",
             f"The other times are {printable(self.walk.basis)}.",
         )
         paragraphs = [*(wrap(line, width, 10) for line in lines), *(wrap(note, width) for note in ("", *notes))]

@@ -12,7 +12,8 @@ from .pictures import PICTURES, result_map
 from .scene import Scene
 from .walk import Cursor, Walk
 
-SIDEBAR_FROM = 112  # columns of the terminal
+NARROWEST = 80  # columns of the terminal
+SIDEBAR_FROM = 112
 _SIDEBAR = 36
 _TEXT_COLUMN = 82
 _GAP = [Text()]
@@ -46,6 +47,8 @@ def token_strip(walk: Walk, cursor: Cursor, width: int) -> Text:
     near = around(position, walk.last_position + 1, width + 2)
     styles = (CHOSEN if each == position else generated if each >= walk.prompt_length else "" for each in near)
     items = [Text(fit(token_label(walk.tokens[each]), 24).rstrip(), s) for each, s in zip(near, styles, strict=True)]
+    if walk.prompt_length in near:
+        items[walk.prompt_length - near.start] = Text.assemble(("» ", MUTED), items[walk.prompt_length - near.start])
     return _strip(items, position - near.start, width, " ")
 
 
@@ -108,12 +111,14 @@ def _fitted(scene: Scene, width: int, height: int) -> Lines:
 
 def body(scene: Scene, width: int, height: int, details: bool) -> Lines:
     """`details` leaves out the picture, and leaves a column for the scroll bar."""
+    width = max(width, NARROWEST)  # a narrower terminal cuts the lines short
     if width < SIDEBAR_FROM:
         return in_full(scene, width - 1) if details else _fitted(scene, width, height)
     width -= _SIDEBAR
+    picture_width = max(70, 38 + scene.operation.inner * (scene.operation.kind == "attention"))  # a cell a position
     if details:
         main = in_full(scene, width - 1)
-    elif width >= _TEXT_COLUMN + 70 and len(text := in_full(scene, _TEXT_COLUMN - 2)) <= height:
+    elif width >= _TEXT_COLUMN + picture_width and len(text := in_full(scene, _TEXT_COLUMN - 2)) <= height:
         picture = PICTURES.get(scene.name, result_map)(scene, Canvas(width - _TEXT_COLUMN, height))
         if scene.name in PICTURES and not scene.is_sub_step and height - len(text) > 6:
             text += _GAP + result_map(scene, Canvas(_TEXT_COLUMN - 2, height - len(text) - 1))

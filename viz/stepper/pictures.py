@@ -64,7 +64,7 @@ def _strongest_room(canvas: Canvas, columns: int) -> int:
 
 def _strongest(scene: Scene, weights: np.ndarray, room: int) -> Text:
     best = np.argsort(-np.nan_to_num(weights, nan=-1), kind="stable")[: room // _STRONGEST]
-    named = (f" {percent(weights[at]):>5} {_token(scene, at)} #{at}" for at in best.tolist() if weights[at] > 0)
+    named = (f" {percent(float(weights[at])):>5} {_token(scene, at)} #{at}" for at in best.tolist() if weights[at] > 0)
     return Text("".join(fit(each, _STRONGEST) for each in named).rstrip())
 
 

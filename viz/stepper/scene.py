@@ -83,8 +83,9 @@ class Scene:
         if name in self.captured.shapes:
             return Tensor(name, letters, self.captured.shapes[name], None, values.ravel())
         # An inner value was kept for a window of tokens, and is described as the kernel had it.
-        whole = {"T": self.operation.rows, "S": self.operation.inner}
-        shape = tuple(whole.get(letter, size) for letter, size in zip(letters, self.array(name).shape, strict=True))
+        sizes = dict(zip(letters, self.array(name).shape, strict=True))
+        sizes |= {"T": self.operation.rows, "S": self.operation.inner}
+        shape = tuple(sizes[letter] for letter in letters)
         if self.operation.kind == "delta_rule":  # it works on one token at a time
             letters, shape = letters[1:], shape[1:]
         return Tensor("state" if name == "states" else name, letters, shape, None, values.ravel())

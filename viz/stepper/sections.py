@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 
 import numpy as np
 from rich.style import Style
@@ -36,6 +37,7 @@ def meaning(scene: Scene, width: int) -> Lines:
     return [*wrap(title, width), *wrap(equation, width, 4)]
 
 
+@cache
 def _highlighted(python: str) -> Text:
     """In the theme's colours, without its background."""
     text = Text(python)

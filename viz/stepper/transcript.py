@@ -10,7 +10,7 @@ import numpy as np
 from rich.text import Text
 
 from ..explain import sub_steps
-from ..text import printable
+from ..text import token_label
 from . import layout, sections
 from .canvas import Canvas, wrap
 from .pictures import PICTURES
@@ -23,9 +23,8 @@ _FIRST_VALUES = 8
 
 def as_text(walk: Walk, cursor: Cursor, names: list[str], width: int) -> Iterator[str]:
     lines = [*wrap(layout.place(walk, cursor), width), layout.token_strip(walk, cursor, width)]
-    lines += wrap(
-        f"Values are for that token and head. Each measured time has beside it one {printable(walk.basis)}.", width
-    )
+    token = token_label(walk.tokens[walk.shown_position(cursor)])
+    lines += wrap(f"Values are for that head and token ({token}). Beside a measured time is one {walk.basis}.", width)
     yield from (line.plain.rstrip() for line in lines)
     every = walk.names(cursor)
     for name in names:
