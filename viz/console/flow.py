@@ -21,7 +21,7 @@ _READERS = {
     "attn_k": ("attn_k_norm", "rope_k", "cache_write"),
     "attn_v": ("cache_write",),
     "cache_write": ("attention.scores", "attention"),
-    "attention": ("attn_gating",),
+    "attention": ("attn_gating", "attn_output"),
     "attn_qkv": ("ssm_conv1d",),
     "ssm_alpha": ("ssm_decay",),
     "ssm_beta": ("ssm_strength",),
@@ -114,7 +114,7 @@ def steps(table: np.ndarray, shape: ModelShape, this: Pass) -> list[Json]:
         family = _REFINES.get(step["name"], step["name"])
         wanted = _READERS.get(family, names[place + 1 : place + 2])
         readers = [later for later in range(place + 1, len(names)) if names[later] in wanted]
-        # Queries and keys are handed from one step to the next, so each version has one reader.
-        step["readers"] = readers[:1] if family in _REFINES.values() else readers
+        # These go through steps that a model may lack, and only the first that it has reads them.
+        step["readers"] = readers[:1] if family in ("attn_q", "attn_k", "attention") else readers
         step["reads_stream"] = step["name"] in _READERS[STREAM]
     return found

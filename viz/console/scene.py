@@ -158,7 +158,10 @@ class Scene:
             measured = None if self.measured == "nothing" else sum(each["seconds"] for each in passes)
             read = sum(each["tokens"] for each in passes if each["model"] == "target")
             tokens = read if name == "prefill" else self.new_tokens - (self.prompt_tokens > 0)
-            phases[name] = self._summary(counts, np.asarray(priced), measured) | {"tokens": tokens, "passes": len(passes)}
+            phases[name] = self._summary(counts, np.asarray(priced), measured) | {
+                "tokens": tokens,
+                "passes": len(passes),
+            }
         return phases
 
     def _monitor(self) -> list[Json]:

@@ -11,7 +11,6 @@ const BUSY = {
 };
 
 let opening = 0; // only the latest request to open may take effect
-let advancing = false;
 
 /** Resolves to whether it opened. `arrive` chooses the moment. */
 export async function open(setup, arrive = () => ({ place: 0, at: 0, playing: true }), get = source.open) {
@@ -110,9 +109,9 @@ function tick(clock) {
   frame = requestAnimationFrame(tick);
 }
 
-export async function advance(tokens) {
-  if (advancing) return;
-  advancing = true;
+async function advance(tokens) {
+  if (state.advancing) return;
+  set({ advancing: true });
   const { id } = state.scene;
   try {
     const scene = await source.advance(id, { ...sampling(), tokens });
@@ -120,7 +119,7 @@ export async function advance(tokens) {
   } catch (error) {
     if (state.scene.id === id) set({ playing: false, error: error.message });
   } finally {
-    advancing = false;
+    set({ advancing: false });
   }
 }
 

@@ -23,7 +23,8 @@ const list = (key, label, options, also = () => ({})) =>
 function number(key, label, attributes = {}) {
   const onchange = (event) => change({ [key]: event.target.value });
   const placeholder = state.handbook.defaults[key];
-  return field(key, label, h("input", { type: "number", min: 0, placeholder, value: state.setup[key], onchange, ...attributes }));
+  const value = Number.isFinite(Number(state.setup[key])) ? state.setup[key] : ""; // an address may hold anything
+  return field(key, label, h("input", { type: "number", min: 0, placeholder, value, onchange, ...attributes }));
 }
 
 function tick(key, label) {
@@ -110,7 +111,7 @@ export function setupPanel() {
     server: offers.server && ["Server", () => [note(offers.server), prompt(), number("tokens", "Most tokens", { min: 1 }), runButton()]],
   };
   const button = ([id, [title]]) =>
-    h("button", { "aria-pressed": String(id === state.setup.source), onclick: () => change({ source: id }) }, title);
+    h("button", { "aria-pressed": String(id === state.setup.source), onclick: () => change({ source: id, trace: state.setup.trace || offers.traces[0] }) }, title);
   const offered = Object.entries(sources).filter(([, each]) => each);
   const chosen = offered.find(([id]) => id === state.setup.source) ?? offered[0];
   const onPreset = (id) => id && loadPreset(presets.find((preset) => preset.id === id));

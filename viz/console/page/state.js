@@ -18,6 +18,7 @@ export const state = {
   layer: null, // the layer chosen there
   dark: false,
   showSetup: true,
+  advancing: false, // the engine is writing a token
   busy: "",
   error: "",
 };
@@ -37,7 +38,7 @@ export function set(changes = {}) {
   requestAnimationFrame(() => {
     scheduled = false;
     draw();
-    document.body.dataset.settled = String(!scheduled && !waiting && !state.busy && !state.playing);
+    document.body.dataset.settled = String(!(scheduled || waiting || state.busy || state.advancing || state.playing));
   });
 }
 

@@ -1,0 +1,312 @@
+"""The console in Chromium. Set CUTAWAY_SCREENSHOTS to a folder to keep a picture of every view."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+import console_support as console
+import numpy as np
+import pytest
+from console_support import MODELS, PROMPT, VIEWS, Tab, number
+from gguf import GGUFReader, dequantize
+
+from cutaway import engine, trace
+from cutaway.cli.console.export import export_html
+from cutaway.cli.console.setup import Setup
+from cutaway.trace.served import Arrival, ServerRun
+from cutaway.viz.console.presets import PRESETS
+
+MARKUP = "</script><img src=x onerror=alert(1)><!-- <b>&amp;"
+MARKUP_NAME = "<img src=x onerror=alert(1)>.gguf"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with console.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return engine.load(MODELS["hybrid"], "reference", threads=1).generate(PROMPT, 5, ignore_end=True).trace
+
+
+@pytest.fixture(scope="module")
+def studio(browser, saved, tmp_path_factory):
+    named = shutil.copy(MODELS["dense"], tmp_path_factory.mktemp("model") / MARKUP_NAME)
+    arrivals = tuple(Arrival(0.5 + 0.25 * place, text) for place, text in enumerate(["Once", " upon", MARKUP]))
+    request = trace.Request(prompt_tokens=40, new_tokens=3)
+
+    def served(setup):
+        timed = {"prefill_seconds": 0.5, "decode_seconds": 0.5, "load_seconds": 2.0, "finished_seconds": 1.0}
+        asked = {"shape": saved.shape, "request": request, "prompt": setup.prompt}
+        return ServerRun(server="Ollama 1", arrivals=arrivals, **asked, **timed).trace()
+
+    with console.uncalibrated():
+        yield console.studio(
+            models=MODELS | {MARKUP_NAME: str(named)}, traces={"saved.trace": saved}, server=("Ollama", served)
+        )
+
+
+@pytest.fixture(scope="module")
+def address(studio):
+    with console.serving(studio) as served:
+        yield served
+
+
+@pytest.fixture
+def tabs(browser):
+    opened = []
+
+    def new(*arguments, **options):
+        opened.append(Tab(browser, *arguments, **options))
+        return opened[-1]
+
+    yield new
+    for tab in opened:
+        tab.page.context.close()
+    assert not [fault for tab in opened for fault in tab.faults]
+
+
+def link(address, **fields):
+    return f"{address}#{urlencode(fields)}"
+
+
+def in_address(tab, key):
+    tab.page.wait_for_timeout(450)  # it is written a few times a second at most
+    return parse_qs(urlsplit(tab.page.url).fragment)[key][0]
+
+
+def exported(studio, run, folder):
+    (folder / "run.html").write_text(export_html(studio, run), "utf-8")
+    return (folder / "run.html").as_uri()
+
+
+def moved(counts):
+    return counts.bytes_read + counts.written_bytes
+
+
+def is_tidy(tab, name):
+    if folder := os.environ.get("CUTAWAY_SCREENSHOTS"):
+        tab.page.screenshot(path=Path(folder) / f"{name}.png")
+    assert tab.spoilt_labels() == [], name
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (1920, 1080)], ids=["720", "1080"])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("way", ["live", "exported"])
+def test_every_view_shows_the_trace(tabs, studio, address, tmp_path, way, name, size):
+    tab = tabs(size, dark=(way == "live") == (size[0] == 1280))
+    if way == "live":
+        tab.open(address)
+        tab.page.select_option("[data-setting=model] select", name)
+        tab.page.fill("[data-setting=prompt] textarea", PROMPT)
+        tab.page.fill("[data-setting=tokens] input", "6")
+        tab.page.select_option("[aria-label=Speed]", "10")
+        run = studio.run(in_address(tab.click("[aria-label=Play]").until(".machine").settle(), "run"))
+        page = link(address, source="live", run=run.id) + "&"
+    else:
+        run = console.finished(studio, model=name)
+        page = exported(studio, run, tmp_path) + "#"
+    model = engine.load(MODELS[name], "reference", threads=1)
+    record, shape, expected = run.scene.trace, model.shape, model.generate(PROMPT, 6)
+    assert record.notes["ids"] == expected.ids and len(expected.ids) == 6
+    prompt, layer, label = len(expected.prompt_ids), shape.layer_kinds.rindex("A"), f"{way}-{name}-{size[1]}"
+    this = record.select(pass_index=3)
+    place, query = next((at, op) for at, op in enumerate(this) if (op.layer, op.name) == (layer, "attn_q"))
+    reading, writing = record.select(phase="prefill"), record.select(phase="decode")
+    tab.open(page + urlencode({"pass": 3, "op": place, "at": 0.5}))
+
+    tab.shows({"first_token.measured": reading.seconds, "decode_rate.measured": 5 / writing.seconds})
+    tab.shows({"first_token.estimated": trace.price(reading, run.scene.cost).seconds})
+    tab.shows({"pass.bytes": moved(this.totals()), "pass.flops": this.totals().flops, "pass.seconds": this.seconds})
+    tab.shows({"bandwidth": moved(this.totals()) / this.seconds, "limit": trace.split(this, run.scene.cost).limit})
+    tab.shows({"prefill.flops": reading.totals().flops, "decode.bytes": moved(writing.totals())})
+    is_tidy(tab.click("[data-pick=memory]"), f"{label}-system")
+
+    per_token = this.select(name="cache_write").totals().written_bytes
+    tab.show("Model").shows({"kept": per_token * (prompt + 3), "matrix.attn_q": query.weight_bytes})
+    lit = tab.page.eval_on_selector_all(".expert.woken", "cells => cells.map(cell => Number(cell.dataset.expert))")
+    assert lit == (sorted(record.routing[3, layer].experts[0]) if shape.experts else [])
+    tab.click(f"[data-pick='op:{layer}:attn_q']")
+    tab.shows({"fact.Weights read": query.weight_bytes, "fact.Arithmetic": query.flops, "fact.Time": query.seconds})
+    is_tidy(tab, f"{label}-model")
+    tab.click("text=Source code")
+    assert "def projection(" in tab.text(".sheet pre")
+    tab.press("Escape").click("#inspector >> text=Open the matrix")
+    stored = next(t for t in GGUFReader(MODELS[name]).tensors if t.name == f"blk.{layer}.attn_q.weight")
+    tab.shows({"weight.value": float(dequantize(stored.data, stored.tensor_type)[0, 0])})
+    assert float(tab.figures()["dot.engine"]) == number(tab.figures()["dot.sum"])
+    is_tidy(tab, f"{label}-matrix")
+
+    tab.show("Memory").shows({"room.token": per_token, "room.cache": per_token * (prompt + 3)})
+    assert tab.page.locator(".keys .heatmap rect").count() == 2 * shape.kv_heads * shape.head_size
+    is_tidy(tab, f"{label}-memory")
+
+    tab.show("Tokens").click(f"[data-position='{prompt + 1}']").shows({"prompt_tokens": prompt, "written": 3})
+    logits = model.logits(expected.prompt_ids + expected.ids[:1])[-1].astype(float)
+    chances = np.exp(logits) / np.exp(logits).sum()
+    tab.shows({f"softmax.{token}": chances[token] for token in np.argsort(-chances)[:5]})
+    tab.shows({f"lens.{shape.layers - 1}": chances[expected.ids[1]]})
+    is_tidy(tab, f"{label}-tokens")
+
+    tab.show("Flow").shows({"step": "attn_q", "op.bytes": moved(query), "op.flops": query.flops})
+    seen = engine.capture(model, PROMPT, "attn_q", layers=layer, new_tokens=4)["attn_q", layer]
+    tab.shows({f"value.{column}": seen[-1, column] for column in range(4)})
+    assert tab.page.locator("section.lane.unused").count() == ("D" in shape.layer_kinds)
+    tab.press("ArrowRight").shows({"step": "attn_k", "op.seconds": list(this)[place + 1].seconds})
+    is_tidy(tab.press("ArrowLeft"), f"{label}-flow")
+
+    tab.show("Timeline").shows({"scale.pass": this.seconds, "scale.row": query.seconds / query.outer})
+    is_tidy(tab, f"{label}-timeline")
+    tab.click("[data-scale=operation]")
+    assert float(tab.page.get_attribute("canvas", "data-span")) == pytest.approx(query.seconds, rel=0.2)
+
+    tab.show("What fits")
+    machine, catalogued = tab.page.get_attribute("[data-pair]", "data-pair").split()
+    estimate = trace.estimate(catalogued, machine, trace.Request(prompt_tokens=prompt, new_tokens=6))
+    tab.shows({"first_token_s": estimate.first_token_s, "decode_tokens_per_s": estimate.decode_tokens_per_s})
+    is_tidy(tab, f"{label}-fits")
+
+
+def test_a_what_if_is_estimated_and_invents_nothing(tabs, address):
+    tab = tabs().open(address).click("text=What-if")
+    estimate = trace.estimate("qwen3.6-35b-a3b", "thinkpad", trace.Request(prompt_tokens=6500, new_tokens=300))
+    tab.shows({"first_token.estimated": estimate.first_token_s, "decode_rate.estimated": estimate.decode_tokens_per_s})
+    tab.shows({"memory": estimate.memory.needed, "prefill.limit": "compute", "decode.limit": "memory"})
+    for view in VIEWS:
+        is_tidy(tab.show(view), f"what-if-{view}")
+        assert not tab.page.locator(".heatmap, .expert.woken, .badge.measured, .badge.counted, span.token").count()
+
+    tab.click("[data-pair^='rtx3060 ']")
+    estimate = trace.estimate("qwen3.6-35b-a3b", "rtx3060", estimate.request)
+    tab.shows({"decode_rate.estimated": estimate.decode_tokens_per_s})
+    assert f"{estimate.memory.layers_in_system_memory} layers" in tab.text("[data-pick=spill]")
+    is_tidy(tab, "what-if-spilled")
+
+
+def test_the_timeline_zooms_under_the_wheel_and_its_bars_can_be_clicked(tabs, address):
+    tab = tabs().open(link(address, source="what-if", view="timeline"))
+    box = tab.page.locator("canvas").bounding_box()
+    tab.page.mouse.move(box["x"] + 0.9 * box["width"], box["y"] + 100)
+    before = float(tab.page.get_attribute("canvas", "data-span"))
+    for _ in range(12):
+        tab.page.mouse.wheel(0, -240)
+    tab.page.wait_for_timeout(200)
+    assert float(tab.settle().page.get_attribute("canvas", "data-span")) < before / 10_000
+    tab.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + 0.46 * box["height"])
+    assert in_address(tab.settle(), "pick").startswith("op:")
+
+
+def test_every_preset_opens_and_an_alternative_runs(tabs, address):
+    tab = tabs().open(address)
+    tab.page.select_option("[aria-label=Speed]", "0.001")
+    for preset in PRESETS:
+        tab.page.select_option("[aria-label=Presets]", preset["id"])
+        if preset["id"] != "too-large":
+            tab.until("body.playing").click("[aria-label=Pause]")
+        is_tidy(tab.settle(), f"preset-{preset['id']}")
+        assert preset["id"] != "cold-start" or tab.figures()["limit"] == "disk"
+    assert "can't run" in tab.text(".cannot-run h2")
+    assert "decode_rate.estimated" in tab.click(".cannot-run button").figures()
+
+
+def test_a_saved_trace_and_a_servers_run(tabs, address, saved):
+    tab = tabs().open(address).click("button:text-is('Trace')")
+    tab.shows({"total.measured": saved.seconds, "prefill.flops": saved.select(phase="prefill").totals().flops})
+    for view in VIEWS[:6]:
+        is_tidy(tab.show(view), f"trace-{view}")
+    tab.page.select_option("[aria-label=Speed]", "10")
+    tab.click("button:text-is('Server')").click("button:text-is('Run')")
+    tab.shows({"load.measured": 2, "first_token.measured": 0.5, "decode_rate.measured": 4})
+    for view in VIEWS[:6]:
+        is_tidy(tab.show(view), f"server-{view}")
+    assert tab.show("Tokens").text(".answer") == f"Once upon{MARKUP}"
+
+
+def test_another_candidate_continues_from_there(tabs, studio, address):
+    tab = tabs().open(link(address, source="live", model="hybrid", prompt=PROMPT, tokens=5, view="tokens"))
+    before = studio.run(in_address(tab, "run")).scene.trace.notes
+    tab.click(f"[data-position='{len(before['prompt_ids']) + 2}']")
+    other = int(tab.page.get_attribute("[data-branch]", "data-branch"))
+    after = studio.run(in_address(tab.click("[data-branch]"), "run")).scene.trace.notes
+    start = [*before["ids"][:2], other]
+    rest = engine.load(MODELS["hybrid"], "reference", threads=1).generate(before["prompt_ids"] + start, 2).ids
+    assert other != before["ids"][2] and after["ids"] == start + rest
+
+
+def test_the_drafts_fates_are_the_traces(tabs, studio, address):
+    run = console.finished(studio, draft="mtp", tokens=12)
+    first, prompt = run.scene.trace.rounds[0], run.scene.prompt_tokens
+    tab = tabs().open(link(address, source="live", run=run.id, view="tokens", token=prompt + 1))
+    fates = tab.page.eval_on_selector_all("[data-fate]", "chips => chips.map(chip => chip.dataset.fate)")
+    assert len(fates) == len(first.drafted) and fates.count("accepted") == first.accepted
+    is_tidy(tab, "drafts")
+    for each in {(each.phase, each.model): each for each in run.scene.trace.passes}.values():
+        tab.open(link(address, source="live", run=run.id, at=0.5, **{"pass": each.index}))
+        for key in "2356":
+            is_tidy(tab.press(key), f"drafts-{each.phase}-{each.model}-{key}")
+
+
+def test_sampling_is_live_and_tabs_do_not_disturb_each_other(tabs, studio, address):
+    fields = {"source": "live", "model": "dense", "prompt": PROMPT, "view": "tokens", "tokens": 200, "pass": 1}
+    first, second = tabs().open(link(address, **fields)), tabs().open(link(address, **fields))
+    abandoned, kept = (studio.run(in_address(tab, "run")) for tab in (first, second))
+    first.page.click("[aria-label=Play]")
+    first.until(".answer span.token >> nth=3").page.close()
+
+    second.page.fill("[data-setting=temperature] input", "1.5")
+    second.click("[aria-label='Next pass']")
+    assert "temp. 1.5" in second.text(".chances thead")
+    assert "temp. 0" in second.click(f"[data-position='{kept.scene.prompt_tokens}']").text(".chances thead")
+    assert kept.scene.new_tokens == 3 < abandoned.scene.new_tokens < 200
+
+
+def test_the_address_brings_back_the_same_picture(tabs, address):
+    tab = tabs().open(link(address, source="what-if", shape="llama3.2-1b", machine="m4", new_tokens=20))
+    box = tab.page.locator(".scrubber").bounding_box()
+    tab.page.mouse.click(box["x"] + box["width"] / 3, box["y"] + 5)
+    tab.settle().show("Flow").click("[data-step='attention.weights']")
+    assert in_address(tab, "pick").endswith("attention.weights")
+    again = tabs().open(tab.page.url)
+    assert again.text("#main") + again.text("#side") == tab.text("#main") + tab.text("#side")
+
+    odd = {"pass": "1e9", "op": -1, "pick": "op:x:constructor", "sheet": "matrix:0:constructor", "token": "NaN"}
+    for view in ("memory", "tokens", "__proto__"):
+        again.open(link(address, source="what-if", shape="llama3.2-1b", view=view, layer=999, **odd))
+    assert "whole number" in again.open(link(address, source="what-if", chunk="many")).text(".error")
+
+
+def test_the_keyboard_reaches_the_explanations(tabs, address):
+    tab = tabs().open(link(address, source="what-if", shape="llama3.2-1b", new_tokens=4))
+    tab.page.focus(".verdict h2")
+    titles = set()
+    for _ in range(12):
+        titles.add(tab.press("Tab").press("Enter").text("#inspector h2"))
+    assert {"The disk", "The memory bus", "The KV cache", "The compute units", "Overhead", "Prefill"} <= titles
+    tab.press("5").shows({"step": "output"})
+    tab.press("ArrowLeft").shows({"step": "output_norm"})
+
+
+@pytest.mark.parametrize("way", ["live", "exported"])
+def test_markup_stays_text(tabs, studio, address, tmp_path, way):
+    run = console.finished(studio, model=MARKUP_NAME, prompt=MARKUP, raw=True, tokens=2)
+    tab = tabs().open(link(address, source="live", run=run.id) if way == "live" else exported(studio, run, tmp_path))
+    for view in VIEWS[:6]:
+        assert not tab.show(view).page.locator("img, b:text-is('&')").count()
+    assert tab.text("#monitor b") == MARKUP_NAME.removesuffix(".gguf")
+    assert re.sub("[ ·]", "", MARKUP) in re.sub("[ ·]", "", tab.show("Tokens").text(".prompt"))
+
+
+def test_an_export_says_what_it_left_out(tabs, studio, tmp_path, monkeypatch):
+    from cutaway.cli.console import export
+
+    monkeypatch.setitem(export._BUDGETS, "pass", 30_000)
+    run = studio.open(Setup(source="what-if", shape="llama3.2-1b", prompt_tokens=100, new_tokens=60))
+    tab = tabs().open(exported(studio, run, tmp_path))
+    assert re.search(r"each pass: \d+ of 60 are here", tab.text(".left-out"))
+    for view in VIEWS:
+        tab.show(view)
+    assert "left out" in tab.show("Flow").text("#stage")
