@@ -49,10 +49,8 @@ def test_the_source_shows_from_a_wheel_without_the_engine_loaded(tmp_path):
     shutil.copytree(
         ROOT, tree, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info", "__pycache__", "*venv")
     )
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--retries", "0", "-w", tmp_path, tree]
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, tree]
     build = subprocess.run(pip, capture_output=True, text=True)
-    if "No matching distribution found for setuptools" in build.stderr or "No module named pip" in build.stderr:
-        pytest.skip("needs pip, and a package index for setuptools")
     assert build.returncode == 0, build.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     check = (
