@@ -289,6 +289,14 @@ def test_runs_at_once_give_the_answers_of_runs_alone(client):
         assert list(pool.map(answer, range(3))) == alone
 
 
+def test_one_tabs_what_ifs_push_out_nothing_of_anothers(client):
+    small = {"source": "what-if", "shape": "hybrid", "prompt_tokens": 4, "new_tokens": 2}
+    earlier = [client.post("api/runs", json=setup).json()["id"] for setup in (small, {"model": "dense", "prompt": "a"})]
+    for chunk in range(1, 20):
+        client.post("api/runs", json=small | {"chunk": chunk})
+    assert [client.get(f"api/runs/{run}/pass/0").status_code for run in earlier] == [200, 200]
+
+
 # The command
 
 

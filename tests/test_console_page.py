@@ -290,6 +290,23 @@ def test_the_keyboard_reaches_the_explanations(tabs, address):
     tab.press("ArrowLeft").shows({"step": "output_norm"})
 
 
+def test_the_export_button_saves_the_run(tabs, studio, address, tmp_path):
+    run = console.finished(studio, tokens=2)
+    tab = tabs().open(link(address, source="live", run=run.id))
+    with tab.page.expect_download() as download:
+        tab.page.click("text=Export")
+    download.value.save_as(tmp_path / "run.html")
+    tab.open((tmp_path / "run.html").as_uri()).shows({"total.measured": run.scene.trace.seconds})
+
+
+def test_the_check_on_labels_sees_a_spoilt_one(tabs, address):
+    tab = tabs().open(address)
+    tab.page.eval_on_selector("h1", "title => title.style.cssText = 'position: fixed; left: -40px'")
+    tab.page.eval_on_selector(".welcome h3", "title => title.style.marginBottom = '-3rem'")
+    faults = tab.spoilt_labels()
+    assert "cut off: Cutaway" in faults and any("lies over" in fault for fault in faults)
+
+
 @pytest.mark.parametrize("way", ["live", "exported"])
 def test_markup_stays_text(tabs, studio, address, tmp_path, way):
     run = console.finished(studio, model=MARKUP_NAME, prompt=MARKUP, raw=True, tokens=2)
@@ -303,7 +320,7 @@ def test_markup_stays_text(tabs, studio, address, tmp_path, way):
 def test_an_export_says_what_it_left_out(tabs, studio, tmp_path, monkeypatch):
     from cutaway.cli.console import export
 
-    monkeypatch.setitem(export._BUDGETS, "pass", 30_000)
+    monkeypatch.setitem(export._BUDGETS, "pass", 150_000)
     run = studio.open(Setup(source="what-if", shape="llama3.2-1b", prompt_tokens=100, new_tokens=60))
     tab = tabs().open(exported(studio, run, tmp_path))
     assert re.search(r"each pass: \d+ of 60 are here", tab.text(".left-out"))

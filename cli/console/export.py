@@ -12,8 +12,9 @@ from .live import LiveRun
 from .setup import Setup
 from .studio import Run, Studio
 
-# Bytes of the file that each kind of detail may take. With the page itself they come to under 10 MB.
-_BUDGETS = {"pass": 3_200_000, "token": 1_200_000, "values": 1_800_000, "keys": 1_000_000, "matrix": 1_400_000}
+# How large the details may have grown once each kind is in, so what one kind leaves goes to the next.
+# With the page itself, the file stays under 10 MB.
+_BUDGETS = {"pass": 4_000_000, "token": 5_000_000, "matrix": 6_000_000, "values": 7_600_000, "keys": 8_600_000}
 _PROMPT_TOKENS = 128  # from the prompt's end, whose details are worked out
 
 
@@ -25,7 +26,8 @@ def export_html(studio: Studio, run: Run) -> str:
     scene, details, left_out = run.scene, {}, []
 
     def include(kind: str, keys: Iterable[object], what: str) -> None:
-        paths, spent, kept = [f"{kind}/{key}" for key in keys], 0, 0
+        paths = [f"{kind}/{key}" for key in dict.fromkeys(keys)]
+        spent, kept = sum(map(len, details.values())), 0
         for path in paths:
             packed = _packed(run.detail(path))
             if (spent := spent + len(packed)) > _BUDGETS[kind]:
@@ -35,10 +37,13 @@ def export_html(studio: Studio, run: Run) -> str:
             left_out.append(f"{what}: {kept:,} of {len(paths):,} are here.")
 
     def by_interest(indices: list[int]) -> list[int]:
-        """The passes on either side of the first token, then the rest in order."""
+        """The last, at which the page opens; those from the first token on; then the rest in order."""
         turn = next((each.index for each in scene.trace.passes if each.logits), 0)
-        return sorted(indices, key=lambda index: not turn <= index <= turn + 8)
+        return sorted(indices, key=lambda index: (index != indices[-1], not turn <= index <= turn + 8))
 
+    details["scene"] = _packed(run.overview() | {"finished": True, "horizon": None})
+    sizes = replace(Setup(), prompt_tokens=scene.prompt_tokens, new_tokens=scene.new_tokens)
+    details["fits"] = _packed(studio.fits(run.setup if scene.source == "what-if" else sizes))
     passes = scene.trace.passes
     include("pass", by_interest([each.index for each in passes]), "The operations of each pass")
     matrix_pass = None
@@ -46,22 +51,19 @@ def export_html(studio: Studio, run: Run) -> str:
         prompt, end = scene.prompt_tokens, scene.prompt_tokens + scene.new_tokens
         own = [each.index for each in passes if each.model == "target" and each.phase != "rollback"]
         earliest = max(prompt - _PROMPT_TOKENS, 0)
-        include("token", [*range(prompt, end), *range(earliest + 1, prompt)], "How each token was predicted")
-        include("values", by_interest(own), "Tensor values, pass by pass")
-        include("keys", [*range(prompt - 1, end - 1), *range(earliest, prompt - 1)], "Each token's keys and values")
+        include("token", [end - 1, *range(prompt, end), *range(earliest + 1, prompt)], "How each token was predicted")
         matrix_pass = next(each.index for each in passes if each.logits)
         shape = scene.shape
         names = [(NO_LAYER, "token_embd"), (NO_LAYER, "output")]
         names += [(layer, each.name) for layer in range(shape.layers) for each in shape.layer_matrices(layer)]
         include("matrix", [f"{matrix_pass}/{layer}/{name}/0/0" for layer, name in names], "Matrices that open")
+        include("values", by_interest(own), "Tensor values, pass by pass")
+        include("keys", [end - 2, *range(earliest, end - 1)], "Each token's keys and values")
         left_out.append("Of each matrix only the first rows are here, with one dot product and one weight's bits.")
         if earliest:
             left_out.append(f"Values are here for the prompt's last {_PROMPT_TOKENS} tokens only.")
 
-    sizes = replace(Setup(), prompt_tokens=scene.prompt_tokens, new_tokens=scene.new_tokens)
-    details["fits"] = _packed(studio.fits(run.setup if scene.source == "what-if" else sizes))
-    left_out.append("Running anything else needs `cutaway console`.")
+    left_out.append("Another prompt or model needs Cutaway itself.")
     start = {"defaults": asdict(Setup()), "setup": asdict(run.setup), "left_out": left_out, "matrix_pass": matrix_pass}
     details["start"] = _packed(document.handbook() | start)
-    details["scene"] = _packed(run.overview() | {"finished": True, "horizon": None})
     return document.single_file(details)

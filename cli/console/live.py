@@ -141,6 +141,8 @@ class LiveRun:
                 return replay.keys(position)
             case "matrix", [int(index), int(layer), str(name), int(row), int(column)]:
                 return replay.matrix(index, layer, name, row, column)
+            case "choice", [int(position)] if 0 <= position - len(self.answer.prompt_ids) < len(self._choices):
+                return {"choice": self._choices[position - len(self.answer.prompt_ids)]}
             case "token", [int(position)]:
                 place = position - len(self.answer.prompt_ids)
                 return replay.token(position) | ({"choice": self._choices[place]} if place >= 0 else {})

@@ -20,6 +20,7 @@ from ...viz.console.scene import Hardware, Load, Scene
 from .setup import SetupError
 
 MOST_PASSES = 6000  # the overview lists each
+MOST_LAYER_PASSES = 170_000  # passes times layers: about half a gigabyte of operations
 _SETTING_OF = {"-m": "shape", "-p": "prompt_tokens", "-n": "new_tokens"}
 
 
@@ -35,9 +36,10 @@ def _hardware(cost: CostModel) -> Hardware:
 def what_if(estimate: Estimate) -> Scene:
     request, machine, memory = estimate.request, estimate.machine, estimate.memory
     passes = request.prefill_tokens / request.chunk + request.rounds * (request.drafts + 2 if request.draft else 1)
-    if estimate.fits and passes > MOST_PASSES:
+    most = min(MOST_PASSES, MOST_LAYER_PASSES // estimate.shape.layers)
+    if estimate.fits and passes > most:
         raise SetupError(
-            f"That is about {passes:,.0f} passes, and the console draws up to {MOST_PASSES:,}. "
+            f"That is about {passes:,.0f} passes, and the console draws up to {most:,} of this model. "
             "Ask for a shorter answer or larger chunks, or use `cutaway estimate`."
         )
     remarks = estimate.caveats()
@@ -127,7 +129,7 @@ class _AsPriced(NamedTuple):
 
     def seconds(self, trace: Trace) -> Seconds:
         table = trace.table
-        moved = sum(table[key] for key in ("weight_bytes", "cache_bytes", "activation_bytes", "written_bytes"))
+        moved = table["weight_bytes"] + table["cache_bytes"] + table["activation_bytes"] + table["written_bytes"]
         memory, compute = moved / self.bandwidth, table["flops"] / self.compute
         overhead = np.maximum(table["seconds"] - np.maximum(memory, compute), 0)
         return Seconds(memory, compute, overhead, table["seconds"])

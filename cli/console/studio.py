@@ -25,7 +25,7 @@ from .setup import MOST_LIVE_TOKENS, Setup, SetupError
 Json = dict[str, Any]
 Found = TypeVar("Found")
 
-_KEPT_RUNS, _KEPT_MODELS = 8, 2
+_KEPT_MODELS, _KEPT_RUNS, _KEPT_ESTIMATES, _KEPT_SETUPS = 2, 12, 3, 1000
 _QUANTS = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K", "IQ2_XXS", "IQ1_S")
 
 
@@ -33,9 +33,9 @@ _QUANTS = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K", 
 class Run:
     """A request that has been opened. Hold its lock to use it, since two tabs may share one."""
 
+    id: str
     setup: Setup
     source: Scene | LiveRun
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
@@ -74,6 +74,15 @@ def _chosen(what: str, label: str, offered: Mapping[str, Found]) -> Found:
     return offered[label]
 
 
+def _keep(held: dict[str, Found], key: str, value: Found, most: int) -> Found:
+    """The one that has gone unused for longest makes room."""
+    held.pop(key, None)
+    held[key] = value
+    if len(held) > most:
+        del held[next(iter(held))]
+    return value
+
+
 class Studio:
     """The page chooses among labels. Only the catalogues and the command line ever supply a path or an address."""
 
@@ -99,6 +108,8 @@ class Studio:
         self._kernels, self._threads, self._cache_format = kernels, threads, cache_format
         self._loaded: dict[str, engine.Model] = {}
         self._runs: dict[str, Run] = {}
+        self._estimates: dict[str, Run] = {}
+        self._setups: dict[str, Setup] = {}
         self._loading, self._listing = threading.Lock(), threading.Lock()
 
     def offers(self) -> Json:
@@ -134,32 +145,38 @@ class Studio:
             "examples": {"pocket": example_prompt("pocket"), "": EXAMPLE_PROMPT},
         }
 
-    def open(self, setup: Setup) -> Run:
+    def open(self, setup: Setup, run_id: str | None = None) -> Run:
         makers = {"live": self._live, "what-if": self._what_if, "trace": self._saved, "server": self._served}
-        run = Run(setup, _chosen("source", setup.source, makers)(setup))
+        run = Run(run_id or secrets.token_hex(8), setup, _chosen("source", setup.source, makers)(setup))
         with self._listing:
-            self._runs = dict([*self._runs.items()][1 - _KEPT_RUNS :]) | {run.id: run}
+            if setup.source in ("live", "server"):
+                _keep(self._runs, run.id, run, _KEPT_RUNS)
+            else:  # large, and a new one for every change of a setting; but any can be made again
+                _keep(self._estimates, run.id, run, _KEPT_ESTIMATES)
+                _keep(self._setups, run.id, setup, _KEPT_SETUPS)
         return run
 
     def run(self, run_id: str) -> Run:
         with self._listing:
-            if run_id not in self._runs:
-                raise LookupError("The console no longer holds this run. Press Run to start it again.")
-            self._runs[run_id] = self._runs.pop(run_id)  # the one unused for longest is dropped first
-            return self._runs[run_id]
+            for held in (self._runs, self._estimates):
+                if run_id in held:
+                    return _keep(held, run_id, held[run_id], len(held))
+            setup = self._setups.get(run_id)
+        if setup is None:
+            raise LookupError("The console no longer holds this run. Press Run to start it again.")
+        return self.open(setup, run_id)
 
     def _model(self, label: str) -> tuple[engine.Model, float]:
         """With the seconds that it took to load, or 0 if it was in memory."""
         name = _chosen("model", label, self._models)
         with self._loading:
             seconds = 0.0
-            if (model := self._loaded.pop(label, None)) is None:
+            if (model := self._loaded.get(label)) is None:
                 weights.resolve(name)  # a download is no part of the load
                 started = perf_counter()
                 model = engine.load(name, self._kernels, threads=self._threads)
                 seconds = perf_counter() - started
-            self._loaded = dict([*self._loaded.items()][1 - _KEPT_MODELS :]) | {label: model}
-        return model, seconds
+            return _keep(self._loaded, label, model, _KEPT_MODELS), seconds
 
     def _live(self, setup: Setup) -> LiveRun:
         setup.sampling()  # a mistake in it needn't wait for the load

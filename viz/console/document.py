@@ -15,6 +15,7 @@ from .topics import operation_topics, topics
 
 PAGE = Path(__file__).with_name("page")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_STYLESHEET = re.compile(r'<link rel="stylesheet" href="(.+)">\n')
 
 
 def page_file(name: str) -> tuple[bytes, str]:
@@ -50,13 +51,13 @@ def single_file(details: Mapping[str, str]) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
     modules = json.dumps({"imports": {f"cutaway/{path.name}": data_url(path) for path in sorted(PAGE.glob("*.js"))}})
-    start, style = 'import "cutaway/main.js";', (PAGE / "console.css").read_text("utf-8")
+    html, start = (PAGE / "index.html").read_text("utf-8"), 'import "cutaway/main.js";'
+    style = "".join((PAGE / name).read_text("utf-8") for name in _STYLESHEET.findall(html))
     policy = f"default-src 'none'; img-src data:; script-src data: {allowed(modules)} {allowed(start)}"
     head = f'<meta http-equiv="Content-Security-Policy" content="{policy}; style-src {allowed(style)}">'
     scripts = (
         f'<script type="application/json" id="recording">{json.dumps(details)}</script>\n'
         f'<script type="importmap">{modules}</script>\n<script type="module">{start}</script>'
     )
-    html = (PAGE / "index.html").read_text("utf-8")
-    html = html.replace('<link rel="stylesheet" href="console.css">', f"{head}\n<style>{style}</style>")
+    html = _STYLESHEET.sub("", html).replace("</head>", f"{head}\n<style>{style}</style>\n</head>")
     return html.replace('<script type="module" src="main.js"></script>', scripts)

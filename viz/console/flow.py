@@ -111,7 +111,7 @@ def steps(table: np.ndarray, shape: ModelShape, this: Pass) -> list[Json]:
 
     names = [step["name"] for step in found]
     for place, step in enumerate(found):
-        family = _REFINES.get(step["name"], step["name"])
+        family = _REFINES.get(names[place], names[place])
         wanted = _READERS.get(family, names[place + 1 : place + 2])
         readers = [later for later in range(place + 1, len(names)) if names[later] in wanted]
         # These go through steps that a model may lack, and only the first that it has reads them.

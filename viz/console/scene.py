@@ -153,7 +153,7 @@ class Scene:
             ]
             if not passes:
                 continue
-            counts = {key: sum(each[key] for each in passes) for key in COUNTS}
+            counts = {key: float(sum(each[key] for each in passes)) for key in COUNTS}
             priced = sum(np.array([*p["split"].values(), *map(p.get, _BUSY)]) * p["estimated"] for p in passes)
             measured = None if self.measured == "nothing" else sum(each["seconds"] for each in passes)
             read = sum(each["tokens"] for each in passes if each["model"] == "target")
@@ -168,9 +168,9 @@ class Scene:
         prefill, decode = self._phases.get("prefill"), self._phases.get("decode")
         columns: dict[str, dict[str, float | None]] = {}
         for basis in ("measured", "estimated"):
-            reading, writing = (phase and phase[basis] for phase in (prefill, decode))
+            reading, writing = (phase[basis] if phase else None for phase in (prefill, decode))
             columns[basis] = {
-                "load": self.load and getattr(self.load, basis),
+                "load": getattr(self.load, basis, None),
                 "first_token": reading,
                 "prefill_rate": prefill["tokens"] / reading if prefill and reading else None,
                 "decode_rate": decode["tokens"] / writing if decode and writing else None,
@@ -194,7 +194,8 @@ class Scene:
         passes, decode = self._passes, self._phases.get("decode")
         seconds = sum(each["seconds"] for each in passes)
         # Only to leave room on the page's bar. Before any decode pass, a token is guessed to take a tenth of prefill.
-        per_token = decode["seconds"] / max(decode["tokens"], 1) if decode else passes and passes[-1]["seconds"] / 10
+        pace = decode or self._phases.get("prefill", {"seconds": 0.0})
+        per_token = pace["seconds"] / (max(decode["tokens"], 1) if decode else 10)
         shapes = {"target": self.shape, "draft": self.trace.draft_shape}
         return {
             "source": self.source,
@@ -207,7 +208,7 @@ class Scene:
             "passes": passes,
             "phases": self._phases,
             "seconds": seconds,
-            "horizon": seconds + self.tokens_to_come * (per_token or 0),
+            "horizon": seconds + self.tokens_to_come * per_token,
             "finished": not self.tokens_to_come,
             "monitor": self._monitor(),
             "script": script_json(self.trace, self.prompt_tokens, self.new_tokens),

@@ -51,7 +51,8 @@ export async function readAddress(views) {
   const arrive = async (scene) => {
     const place = scene.passes.findIndex((pass) => pass.index === number("pass"));
     let at = clamp(number("at") ?? 1, 0, 1);
-    const inside = place >= 0 && "op" in fields && (await source.detail(scene.id, `pass/${number("pass")}`).catch(() => null));
+    const inside =
+      place >= 0 && "op" in fields && (await source.detail(scene.id, `pass/${number("pass")}`).catch(() => null));
     if (inside?.operations?.name[count("op")]) {
       const { start, seconds } = operationAt(inside, count("op"));
       at = (start + Math.max(at, 0.001) * seconds) / scene.passes[place].seconds;

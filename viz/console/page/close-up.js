@@ -16,7 +16,12 @@ function sheet(title, subtitle, controls, ...content) {
     node.focus();
   };
   const close = h("button", { onclick: () => set({ sheet: "" }) }, "Close");
-  return h("div.sheet", { role: "dialog", "aria-label": title, tabindex: -1, after: focus }, heading(title, subtitle, controls, close), content);
+  return h(
+    "div.sheet",
+    { role: "dialog", "aria-label": title, tabindex: -1, after: focus },
+    heading(title, subtitle, controls, close),
+    content,
+  );
 }
 
 function sourceSheet({ title, source }) {
@@ -24,7 +29,12 @@ function sourceSheet({ title, source }) {
     const number = source.first_line + place;
     return h("span.line", { class: source.marked.includes(number) && "marked" }, h("span.note", number), `${text}\n`);
   };
-  return sheet(title, `${source.path}, from line ${source.first_line}`, null, h("pre.scrolls", { tabindex: 0 }, source.text.split("\n").map(line)));
+  return sheet(
+    title,
+    `${source.path}, from line ${source.first_line}`,
+    null,
+    h("pre.scrolls", { tabindex: 0 }, source.text.split("\n").map(line)),
+  );
 }
 
 /** The whole matrix to scale, with the chosen row and weight marked. */
@@ -33,12 +43,20 @@ function outline(matrix, row, column, choose) {
   const [width, height] = [Math.max(matrix.inputs * scale, 3), Math.max(matrix.outputs * scale, 3)];
   const onclick = (event) => {
     const box = event.target.getBoundingClientRect();
-    choose(Math.floor(((event.clientY - box.top) / box.height) * matrix.outputs), Math.floor(((event.clientX - box.left) / box.width) * matrix.inputs));
+    choose(
+      Math.floor(((event.clientY - box.top) / box.height) * matrix.outputs),
+      Math.floor(((event.clientX - box.left) / box.width) * matrix.inputs),
+    );
   };
   const [x, y] = [4 + (width * (column + 0.5)) / matrix.inputs, 4 + (height * (row + 0.5)) / matrix.outputs];
   return h(
     "svg.outline",
-    { viewBox: `0 0 ${width + 8} ${height + 8}`, style: `width: ${(width + 8) / 13}rem`, role: "img", "aria-label": "The matrix, to scale" },
+    {
+      viewBox: `0 0 ${width + 8} ${height + 8}`,
+      style: `width: ${(width + 8) / 13}rem`,
+      role: "img",
+      "aria-label": "The matrix, to scale",
+    },
     h("rect.tensor.weight", { x: 4, y: 4, width, height, onclick }),
     h("path", { d: `M4 ${y}h${width}` }),
     h("circle", { cx: x, cy: y, r: 3 }),
@@ -46,17 +64,34 @@ function outline(matrix, row, column, choose) {
 }
 
 function dotProduct({ dot, window, top, left }, matrix, row, column) {
-  if (!dot) return note(matrix.name === "token_embd" ? "This table is looked up, not multiplied: a token's row is its embedding." : "This pass kept no input for it.");
+  if (!dot)
+    return note(
+      matrix.name === "token_embd"
+        ? "This table is looked up, not multiplied: a token's row is its embedding."
+        : "This pass kept no input for it.",
+    );
   const marked = { x: column - left, y: 0, width: 1, height: 1 };
   const weights = window[row - top];
-  const strip = (label, numbers, name) => [h("span.note", label), heatmap([numbers], { label, cell: CELL, marked }), h("code", figure(name, digits(numbers[column - left], 4)))];
+  const strip = (label, numbers, name) => [
+    h("span.note", label),
+    heatmap([numbers], { label, cell: CELL, marked }),
+    h("code", figure(name, digits(numbers[column - left], 4))),
+  ];
   return [
-    h("div.strips", strip("the row", weights, "dot.weight"), strip("× the input", dot.input, "dot.input"), strip("= the terms", dot.terms, "dot.term")),
+    h(
+      "div.strips",
+      strip("the row", weights, "dot.weight"),
+      strip("× the input", dot.input, "dot.input"),
+      strip("= the terms", dot.terms, "dot.term"),
+    ),
     h(
       "p",
-      `All ${whole(matrix.inputs)} terms${dot.bias === null ? "" : " and the bias"} add up to `, figure("dot.sum", digits(dot.sum, 4), "b"),
-      `, in ${whole(dot.flops)} FLOPs. The kernel gave `, figure("dot.engine", digits(dot.engine, 4), "b"),
-      h("span.note", " (a fast kernel rounds the input to 8 bits first)."),
+      `All ${whole(matrix.inputs)} terms${dot.bias === null ? "" : " and the bias"} add up to `,
+      figure("dot.sum", digits(dot.sum, 4), "b"),
+      `, in ${whole(dot.flops)} FLOPs. The kernel gave `,
+      figure("dot.engine", digits(dot.engine, 4), "b"),
+      ".",
+      digits(dot.sum, 4) !== digits(dot.engine, 4) && h("span.note", " A fast kernel rounds the input first."),
     ),
   ];
 }
@@ -65,12 +100,23 @@ function bits(weight) {
   const field = (each) =>
     h(
       "div.bits",
-      h("div", { "data-bits": each.name }, [...each.bits].map((bit) => h("i", { class: bit === "1" && "one" }, bit))),
+      h(
+        "div",
+        { "data-bits": each.name },
+        [...each.bits].map((bit) => h("i", { class: bit === "1" && "one" }, bit)),
+      ),
       h("span", h("code", `${each.name} = ${digits(each.value, 5)}`), " ", h("span.note", each.meaning)),
     );
   return [
     weight.fields.map(field),
-    h("p", h("code", weight.arithmetic && `${weight.formula} = ${weight.arithmetic} = `, figure("weight.value", digits(weight.value, 6), "b"))),
+    h(
+      "p",
+      h(
+        "code",
+        weight.arithmetic && `${weight.formula} = ${weight.arithmetic} = `,
+        figure("weight.value", digits(weight.value, 6), "b"),
+      ),
+    ),
     !weight.fields.length && note(`${weight.format} is not taken apart here.`),
   ];
 }
@@ -84,7 +130,10 @@ function ladder(model, matrix, layer) {
     layer >= 0 && [`all of layer ${layer}`, bytes(model.layer_bytes[layer])],
     ["the model", bytes(model.file_bytes)],
   ];
-  return h("ol.ladder", rungs.filter(Boolean).map(([label, size]) => h("li", h("b", size), h("span.note", label))));
+  return h(
+    "ol.ladder",
+    rungs.filter(Boolean).map(([label, size]) => h("li", h("b", size), h("span.note", label))),
+  );
 }
 
 function matrixSheet(layer, name, askedRow, askedColumn) {
@@ -92,18 +141,29 @@ function matrixSheet(layer, name, askedRow, askedColumn) {
   const model = modelOf(pass);
   const matrix = model.matrices[layer]?.[name];
   if (!pass || !matrix?.inputs) return null;
-  const [row, column] = [clamp(Math.trunc(askedRow) || 0, 0, matrix.outputs - 1), clamp(Math.trunc(askedColumn) || 0, 0, matrix.inputs - 1)];
+  const [row, column] = [
+    clamp(Math.trunc(askedRow) || 0, 0, matrix.outputs - 1),
+    clamp(Math.trunc(askedColumn) || 0, 0, matrix.inputs - 1),
+  ];
   const choose = (y, x) => !isExport && set({ sheet: `matrix:${layer}:${name}:${y}:${x}` });
   const index = isExport && pass.model === "target" ? state.handbook.matrix_pass : pass.index;
   const found = values(`matrix/${index}/${layer}/${name}/${row}/${column}`);
   const field = (label, value, most, onchange) =>
-    h("label.tick", label, h("input", { type: "number", min: 0, max: most - 1, value, onchange: (event) => onchange(event.target.value) }));
+    h(
+      "label.tick",
+      label,
+      h("input", { type: "number", min: 0, max: most - 1, value, onchange: (event) => onchange(event.target.value) }),
+    );
   const which = found?.weight && found.expert !== null ? `, expert ${found.expert}` : "";
   const input = index === pass.index ? "this pass's last token" : "the prompt's last token";
   return sheet(
     `${layer >= 0 ? `Layer ${layer}, ` : ""}${name}${which}`,
     `${whole(matrix.outputs)} rows of ${whole(matrix.inputs)} weights, in ${matrix.format}.`,
-    !isExport && state.scene.has_values && [field("Row", row, matrix.outputs, (y) => choose(y, column)), field("Column", column, matrix.inputs, (x) => choose(row, x))],
+    !isExport &&
+      state.scene.has_values && [
+        field("Row", row, matrix.outputs, (y) => choose(y, column)),
+        field("Column", column, matrix.inputs, (x) => choose(row, x)),
+      ],
     h(
       "div.scrolls",
       h(
@@ -112,8 +172,15 @@ function matrixSheet(layer, name, askedRow, askedColumn) {
         found?.window
           ? h(
               "div",
-              note(`Rows from ${whole(found.top)}, columns from ${whole(found.left)}. Blue is negative and orange positive.`),
-              heatmap(found.window, { label: "Weights", cell: CELL, marked: { x: column - found.left, y: row - found.top, width: 1, height: 1 }, onclick: (y, x) => choose(found.top + y, found.left + x) }),
+              note(
+                `Rows from ${whole(found.top)}, columns from ${whole(found.left)}. Blue is negative and orange positive.`,
+              ),
+              heatmap(found.window, {
+                label: "Weights",
+                cell: CELL,
+                marked: { x: column - found.left, y: row - found.top, width: 1, height: 1 },
+                onclick: (y, x) => choose(found.top + y, found.left + x),
+              }),
             )
           : note(found?.error ?? "Reading the weights…"),
       ),

@@ -47,20 +47,42 @@ function line(row, fastest, asked) {
   const { scene } = state;
   const current = scene?.source === "what-if" && scene.setup.machine === row.machine && scene.setup.shape === row.model;
   const load = async () => {
-    if (await loadWhatIf({ ...asked, machine: row.machine, shape: row.model, quant: "", drafter: "" })) set({ view: "system" });
+    if (await loadWhatIf({ ...asked, machine: row.machine, shape: row.model, quant: "", drafter: "" }))
+      set({ view: "system" });
   };
-  const measured = row.measured_by && h("span.note", { title: `Measured by ${row.measured_by}` }, ` measured ${digits(row.measured_decode_tokens_per_s)}`);
+  const measured =
+    row.measured_by &&
+    h(
+      "span.note",
+      { title: `Measured by ${row.measured_by}` },
+      ` measured ${digits(row.measured_decode_tokens_per_s)}`,
+    );
   return h(
     "tr",
-    { onclick: isExport ? null : load, class: [current && "chosen", !isExport && "loads"], "data-pair": `${row.machine} ${row.model}` },
+    {
+      onclick: isExport ? null : load,
+      class: [current && "chosen", !isExport && "loads"],
+      "data-pair": `${row.machine} ${row.model}`,
+    },
     h("th", { title: row.machine_name }, isExport ? row.machine_name : h("button.link", row.machine_name)),
     h("td", { title: `${row.model_name} ${row.quant}` }, row.model_name, " ", h("span.note", row.quant)),
-    h("td.number", { title: row.layers_in_system_memory > 0 && `${plural(row.layers_in_system_memory, "layer")} in system memory` },
-      row.layers_in_system_memory > 0 && row.fits && "* ", figure("memory_bytes", bytes(row.memory_bytes))),
+    h(
+      "td.number",
+      { title: row.layers_in_system_memory > 0 && `${plural(row.layers_in_system_memory, "layer")} in system memory` },
+      row.layers_in_system_memory > 0 && row.fits && "* ",
+      figure("memory_bytes", bytes(row.memory_bytes)),
+    ),
     row.fits
       ? [
           h("td.number", figure("first_token_s", duration(row.first_token_s))),
-          h("td", h("div.chance", measured || gauge(row.decode_tokens_per_s / fastest, "blue"), figure("decode_tokens_per_s", digits(row.decode_tokens_per_s)))),
+          h(
+            "td",
+            h(
+              "div.chance",
+              measured || gauge(row.decode_tokens_per_s / fastest, "blue"),
+              figure("decode_tokens_per_s", digits(row.decode_tokens_per_s)),
+            ),
+          ),
           h("td", swatch(row.decode_limit), row.decode_limit),
         ]
       : h("td.note", { colspan: 3, title: row.problem }, `Can't run. ${row.problem}`),
@@ -71,17 +93,31 @@ function draw() {
   const asked = request();
   const found = remembered(`fits ${isExport || JSON.stringify(asked)}`, () => fetchRows(asked));
   if (!found?.rows) return h("div.empty", note(found?.error ?? "Trying every machine and model…"));
-  const options = (key, all) => [["", all], ...[...new Map(found.rows.map((row) => [row[key], row[`${key}_name`]]))].sort((a, b) => a[1].localeCompare(b[1], "en", { numeric: true }))];
-  const model = table.model ?? found.rows.find((row) => row.model === (state.scene?.setup ?? state.setup).shape)?.model ?? "";
+  const options = (key, all) => [
+    ["", all],
+    ...[...new Map(found.rows.map((row) => [row[key], row[`${key}_name`]]))].sort((a, b) =>
+      a[1].localeCompare(b[1], "en", { numeric: true }),
+    ),
+  ];
+  const setup = state.scene?.setup ?? state.setup;
+  const likely = [setup.source === "live" && setup.model.split(":")[0], setup.shape];
+  const model = table.model ?? likely.find((id) => found.rows.some((row) => row.model === id)) ?? "";
   const rows = found.rows
-    .filter((row) => [row.machine, ""].includes(table.machine) && [row.model, ""].includes(model) && (row.fits || !table.fitting))
+    .filter(
+      (row) =>
+        [row.machine, ""].includes(table.machine) && [row.model, ""].includes(model) && (row.fits || !table.fitting),
+    )
     .sort(compare);
   const fastest = Math.max(...rows.map((row) => row.decode_tokens_per_s ?? 0));
   const title = ([key, label, direction]) => {
     const sorted = key === table.sort;
     const onclick = () => change({ sort: key, direction: sorted ? -table.direction : direction });
     const order = sorted && (table.direction > 0 ? "ascending" : "descending");
-    return h("th", { "aria-sort": order, class: key }, h("button.link", { onclick }, label, sorted && (table.direction > 0 ? " ↑" : " ↓")));
+    return h(
+      "th",
+      { "aria-sort": order, class: key },
+      h("button.link", { onclick }, label, sorted && (table.direction > 0 ? " ↑" : " ↓")),
+    );
   };
   const { prompt_tokens, new_tokens } = found.request;
   return [
@@ -91,15 +127,37 @@ function draw() {
     ),
     h(
       "div.controls",
-      choice("Machines", table.machine, options("machine", "Every machine"), (machine) => change({ machine, ...(machine && { model: table.model ?? "" }) })),
+      choice("Machines", table.machine, options("machine", "Every machine"), (machine) =>
+        change({ machine, ...(machine && { model: table.model ?? "" }) }),
+      ),
       choice("Models", model, options("model", "Every model"), (chosen) => change({ model: chosen })),
-      h("label.tick", h("input", { type: "checkbox", checked: table.fitting, onchange: (event) => change({ fitting: event.target.checked }) }), "Only those that run"),
+      h(
+        "label.tick",
+        h("input", {
+          type: "checkbox",
+          checked: table.fitting,
+          onchange: (event) => change({ fitting: event.target.checked }),
+        }),
+        "Only those that run",
+      ),
     ),
     h(
       "div.scrolls",
       { tabindex: 0 },
-      h("table", h("thead", h("tr", COLUMNS.map(title))), h("tbody", rows.slice(0, table.shown).map((row) => line(row, fastest, asked)))),
-      rows.length > table.shown && h("button", { onclick: () => change({ shown: table.shown + 4 * PAGE }) }, `Show more of the ${whole(rows.length)}`),
+      h(
+        "table",
+        h("thead", h("tr", COLUMNS.map(title))),
+        h(
+          "tbody",
+          rows.slice(0, table.shown).map((row) => line(row, fastest, asked)),
+        ),
+      ),
+      rows.length > table.shown &&
+        h(
+          "button",
+          { onclick: () => change({ shown: table.shown + 4 * PAGE }) },
+          `Show more of the ${whole(rows.length)}`,
+        ),
     ),
   ];
 }

@@ -23,7 +23,12 @@ export const bytes = (value) => quantity(value, "B");
 
 export function duration(seconds, count = 3) {
   if (!known(seconds)) return MISSING;
-  const units = [["s", 1], ["ms", 1e-3], ["µs", 1e-6], ["ns", 1e-9]];
+  const units = [
+    ["s", 1],
+    ["ms", 1e-3],
+    ["µs", 1e-6],
+    ["ns", 1e-9],
+  ];
   const [unit, size] = units.find(([, each]) => Math.abs(seconds) >= 0.9995 * each) ?? units.at(seconds ? -1 : 0);
   return `${digits(seconds / size, count)} ${unit}`;
 }

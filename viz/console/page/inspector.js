@@ -1,9 +1,9 @@
 // Whatever was clicked: what it is, why it matters, what would change it, its value now, and where else it shows.
 
 import { h } from "./dom.js";
-import { shapeLine } from "./flow.js";
+import { shapeLine } from "./flow-shapes.js";
 import { bytes, digits, duration, percent, plural, quantity, whole } from "./format.js";
-import { MIXERS, badge, figure, note, openMatrix, passTitle, timeBasis } from "./parts.js";
+import { badge, figure, MIXERS, note, openMatrix, passTitle, timeBasis } from "./parts.js";
 import { isExport } from "./source.js";
 import { blockOf, findOperation, modelOf, moment, seekInside, seekLayer, set, state } from "./state.js";
 
@@ -28,12 +28,19 @@ function topicFacts(name, { pass }) {
   const model = models.target;
   const size = (label, value, basis = room.basis) => [label, bytes(value), basis];
   const load = passes.find((each) => each.phase === "load");
-  const loading = () => [size("File", room.weights), load ? ["Load", duration(load.seconds), timeBasis()] : ["Load", "already in memory"]];
+  const loading = () => [
+    size("File", room.weights),
+    load ? ["Load", duration(load.seconds), timeBasis()] : ["Load", "already in memory"],
+  ];
   const rate = (key, unit) => [
     pass?.[key] !== undefined && ["In this pass", quantity(pass[key], unit), timeBasis()],
     ["It can reach", quantity(machine[key], unit), state.scene.source === "live" ? "measured" : "estimated"],
   ];
-  const drafts = () => script.drafted > 0 && [["Drafted", whole(script.drafted), counts], ["Accepted", whole(script.accepted), counts]];
+  const drafts = () =>
+    script.drafted > 0 && [
+      ["Drafted", whole(script.drafted), counts],
+      ["Accepted", whole(script.accepted), counts],
+    ];
   const phase = () => phases[name] && [["Tokens", whole(phases[name].tokens)], ...workFacts(phases[name])];
   const facts = {
     disk: loading,
@@ -41,22 +48,48 @@ function topicFacts(name, { pass }) {
     memory: () => rate("bandwidth", "B/s"),
     compute: () => rate("compute", "FLOP/s"),
     overhead: () => pass?.split && [["Share of this pass", percent(pass.split.overhead), "estimated"]],
-    room: () => [size("Needed", room.needed), ...(room.capacity ? [size("Open to it", room.available), size("In all", room.capacity, "")] : [])],
+    room: () => [
+      size("Needed", room.needed),
+      ...(room.capacity ? [size("Open to it", room.available), size("In all", room.capacity, "")] : []),
+    ],
     spill: () => [["Layers", whole(room.layers_in_system_memory), "estimated"], size("Size", room.in_system_memory)],
-    weights: () => [["Weights", quantity(model.parameters, "")], size("Size", room.weights), pass?.weight_bytes > 0 && size("This pass reads", pass.weight_bytes, counts)],
-    cache: () => [size("Each token adds", room.token_bytes), pass && size("After this pass", pass.kept), size("Reserved", room.cache), ["Format", room.cache_format]],
-    reserved: () => [["Room for", plural(Math.max(...room.positions), "token")], pass && ["In use", plural(pass.length, "token")], size("Reserved", room.cache)],
+    weights: () => [
+      ["Weights", quantity(model.parameters, "")],
+      size("Size", room.weights),
+      pass?.weight_bytes > 0 && size("This pass reads", pass.weight_bytes, counts),
+    ],
+    cache: () => [
+      size("Each token adds", room.token_bytes),
+      pass && size("After this pass", pass.kept),
+      size("Reserved", room.cache),
+      ["Format", room.cache_format],
+    ],
+    reserved: () => [
+      ["Room for", plural(Math.max(...room.positions), "token")],
+      pass && ["In use", plural(pass.length, "token")],
+      size("Reserved", room.cache),
+    ],
     state: () => [size("One layer", room.layer_state), size("All layers", room.state)],
     scratch: () => [size("At most", room.scratch, "estimated")],
     others: () => [size("They hold", room.other_programs, room.basis === "counted" ? "measured" : "estimated")],
-    experts: () => [["In a layer", whole(model.experts)], ["For each token", whole(model.active_experts)]],
-    grouping: () => [["Query heads", whole(model.heads)], ["Key-value heads", whole(model.kv_heads)]],
+    experts: () => [
+      ["In a layer", whole(model.experts)],
+      ["For each token", whole(model.active_experts)],
+    ],
+    grouping: () => [
+      ["Query heads", whole(model.heads)],
+      ["Key-value heads", whole(model.kv_heads)],
+    ],
     prefill: phase,
     decode: phase,
     draft: drafts,
     verify: drafts,
     rollback: drafts,
-    sampling: () => [["Temperature", String(state.setup.temperature)], ["Top-k", String(state.setup.top_k)], ["Top-p", String(state.setup.top_p)]],
+    sampling: () => [
+      ["Temperature", String(state.setup.temperature)],
+      ["Top-k", String(state.setup.top_k)],
+      ["Top-p", String(state.setup.top_p)],
+    ],
     basis: () => [["The estimate is", machine.basis.replace(/^estimated /, "")]],
   };
   return facts[name]?.() || [];
@@ -67,12 +100,23 @@ function aboutOperation(layer, name, now) {
   if (!Object.hasOwn(operations, name)) return null;
   const topic = operations[name];
   const operation = findOperation(now.inside, layer, name);
-  const subject = { ...topic, what: topic.sentence, title: topic.title, code: name, views: ["flow", "timeline", "model"] };
+  const subject = {
+    ...topic,
+    what: topic.sentence,
+    title: topic.title,
+    code: name,
+    views: ["flow", "timeline", "model"],
+  };
   if (!operation) return { ...subject, facts: [["Now", "not in this pass"]] };
   const block = blockOf(now.inside, operation.place);
   const steps = now.inside.graphs[block.graph];
-  const step = steps.find((each) => each.name === name) ?? steps.find((each) => each.operation === operation.place - block.first);
-  const lives = step.outlives ? `its ${step.outlives} outlives the pass` : step.readers.length ? `until ${steps[step.readers.at(-1)].name}` : "handed on";
+  const step =
+    steps.find((each) => each.name === name) ?? steps.find((each) => each.operation === operation.place - block.first);
+  const lives = step.outlives
+    ? `its ${step.outlives} outlives the pass`
+    : step.readers.length
+      ? `until ${steps[step.readers.at(-1)].name}`
+      : "handed on";
   const matrix = modelOf(now.pass).matrices[layer]?.[name];
   return {
     ...subject,
@@ -102,7 +146,9 @@ export function picked() {
     return { ...topics[now.pass.phase], title: passTitle(now.pass), facts };
   }
   if (kind === "layer") {
-    const facts = block ? [["Mixer", MIXERS[block.kind] ?? "none"], ...workFacts(block)] : [["Now", "not in this pass"]];
+    const facts = block
+      ? [["Mixer", MIXERS[block.kind] ?? "none"], ...workFacts(block)]
+      : [["Now", "not in this pass"]];
     return { ...topics.layer, title: `Layer ${layer}`, facts, arrive: () => seekLayer(layer) };
   }
   if (kind === "expert") {
@@ -112,7 +158,12 @@ export function picked() {
       ["Tokens that chose it", whole(routing.visits[Number(second)]), "counted"],
       rank >= 0 && ["Last token's share", digits(routing.shares.at(-1)[rank]), "counted"],
     ];
-    return { ...topics.experts, title: `Expert ${Number(second)} of layer ${layer}`, facts: facts ?? topicFacts("experts", now), arrive: () => seekLayer(layer) };
+    return {
+      ...topics.experts,
+      title: `Expert ${Number(second)} of layer ${layer}`,
+      facts: facts ?? topicFacts("experts", now),
+      arrive: () => seekLayer(layer),
+    };
   }
   const name = Object.hasOwn(ALIASES, kind) ? ALIASES[kind] : kind;
   return Object.hasOwn(topics, name) ? { ...topics[name], facts: topicFacts(name, now) } : null;
@@ -124,13 +175,25 @@ function showSetting(key) {
 }
 
 function idle() {
-  const keys = [["Space", "play or pause"], ["← →", "step"], ["1–7", "change the view"], ["Esc", "close"]];
+  const keys = [
+    ["Space", "play or pause"],
+    ["← →", "step"],
+    ["1–7", "change the view"],
+    ["Esc", "close"],
+  ];
   const remarks = state.scene?.remarks ?? [];
   return [
-    remarks.length > 0 && h("ul.remarks", remarks.map((remark) => h("li", remark))),
+    remarks.length > 0 &&
+      h(
+        "ul.remarks",
+        remarks.map((remark) => h("li", remark)),
+      ),
     h("h3", "Click anything"),
     note("to learn what it is, why it matters, what would change it, its value now and its source code."),
-    h("dl.keys", keys.map(([key, does]) => [h("dt", h("kbd", key)), h("dd", does)])),
+    h(
+      "dl.keys",
+      keys.map(([key, does]) => [h("dt", h("kbd", key)), h("dd", does)]),
+    ),
   ];
 }
 
@@ -138,16 +201,22 @@ export function inspector(views) {
   if (state.scene && state.pick && moment().pass && moment().inside === undefined) return undefined;
   const subject = state.scene && picked();
   if (!subject) return idle();
-  const fact = ([label, text, basis]) => h("tr", h("th", label), figure(`fact.${label}`, text, "td"), h("td", basis && badge(basis)));
+  const fact = ([label, text, basis]) =>
+    h("tr", h("th", label), figure(`fact.${label}`, text, "td"), h("td", basis && badge(basis)));
   const go = (view) => () => {
     subject.arrive?.();
     set({ view, sheet: "" });
   };
-  const hasSetting = !isExport && subject.setting && (document.querySelector(`[data-setting=${subject.setting}]`) || !state.showSetup);
+  const hasSetting =
+    !isExport && subject.setting && (document.querySelector(`[data-setting=${subject.setting}]`) || !state.showSetup);
   return h(
     "article",
     { key: state.pick },
-    h("div.between", h("h2", subject.title), h("button.link", { "aria-label": "Close the explanation", onclick: () => set({ pick: "" }) }, "✕")),
+    h(
+      "div.between",
+      h("h2", subject.title),
+      h("button.link", { "aria-label": "Close the explanation", onclick: () => set({ pick: "" }) }, "✕"),
+    ),
     subject.code && h("code.note", subject.code),
     h("p", subject.what),
     subject.lead,
@@ -160,7 +229,9 @@ export function inspector(views) {
       "div.controls.links",
       subject.action,
       subject.source && h("button", { onclick: () => set({ sheet: "source" }) }, "Source code"),
-      subject.views.filter((view) => view !== state.view).map((view) => h("button", { onclick: go(view) }, `In ${views[view].title}`)),
+      subject.views
+        .filter((view) => view !== state.view)
+        .map((view) => h("button", { onclick: go(view) }, `In ${views[view].title}`)),
       hasSetting && h("button", { onclick: () => showSetting(subject.setting) }, "Its setting"),
     ),
   );

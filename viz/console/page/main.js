@@ -40,13 +40,21 @@ function header() {
     h("path", { d: "M14 10V7a3 3 0 0 1 3 3z", fill: "var(--compute)" }),
     h("path", { d: "M14 4.3a5.7 5.7 0 0 1 5.7 5.7", fill: "none", stroke: "var(--memory)", "stroke-width": 2.4 }),
   );
-  const saving = { href: `api/runs/${scene?.id}/export`, download: "cutaway.html", title: "One file that opens offline" };
+  const saving = {
+    href: `api/runs/${scene?.id}/export`,
+    download: "cutaway.html",
+    title: "One file that opens offline",
+  };
   return [
     h("h1", logo, "Cutaway"),
     h("nav", { role: "tablist", "aria-label": "Views" }, Object.entries(VIEWS).map(tab)),
     h(
       "div.controls",
-      h("button", { "aria-pressed": String(showSetup), onclick: () => set({ showSetup: !showSetup }) }, isExport ? "About" : "Set-up"),
+      h(
+        "button",
+        { "aria-pressed": String(showSetup), onclick: () => set({ showSetup: !showSetup }) },
+        isExport ? "About" : "Set-up",
+      ),
       h("button", { onclick: () => useTheme(!dark) }, dark ? "Light" : "Dark"),
       !isExport && scene && h("a.button", saving, "Export"),
     ),
@@ -56,6 +64,7 @@ function header() {
 const show = (view) => set({ view, sheet: "" });
 
 let onStage = "";
+let opener = null; // of the close-up, to get the focus back
 
 function drawStage() {
   const { scene } = state;
@@ -80,15 +89,21 @@ function draw() {
   patch(part("header"), header());
   patch(part("setup"), state.showSetup && setupPanel());
   const dismiss = h("button", { onclick: () => set({ error: "" }) }, "Dismiss");
-  patch(part("notice"), state.error ? h("p.error", h("span", state.error), dismiss) : state.busy && h("p.busy", state.busy));
+  patch(
+    part("notice"),
+    state.error ? h("p.error", h("span", state.error), dismiss) : state.busy && h("p.busy", state.busy),
+  );
   patch(part("monitor"), monitor());
   const explanation = inspector(VIEWS);
   if (explanation !== undefined) patch(part("inspector"), explanation);
   patch(part("transport"), transport());
   drawStage();
   const sheet = closeUp();
+  const wasOpen = part("stage").inert;
+  if (sheet && !wasOpen) opener = document.activeElement;
   patch(part("sheet"), sheet);
   part("stage").inert = Boolean(sheet);
+  if (wasOpen && !sheet) opener?.focus();
   writeAddress();
 }
 
@@ -100,7 +115,7 @@ function onKey(event) {
   const direction = { ArrowLeft: -1, ArrowRight: 1 }[key];
   if ((key === "Enter" || key === " ") && target.matches("[role=button]")) {
     target.dispatchEvent(new MouseEvent("click", { bubbles: true }));
-  } else if (key === " " && !target.matches("button, a, summary")) togglePlay();
+  } else if (key === " " && !target.matches("button:not([role=tab]), a")) togglePlay();
   else if (/^[1-7]$/.test(key)) show(Object.keys(VIEWS)[key - 1]);
   else if (direction && state.scene?.passes.length && !state.sheet) (VIEWS[state.view].step ?? stepPass)(direction);
   else return;

@@ -12,7 +12,13 @@ let hovered = null; // the position under the magnifier
 function bar(parts) {
   const shown = parts.filter(([, , size]) => size > 0);
   const piece = ([pick, label, size, colour, pattern]) =>
-    h("i.swatch", { ...explains(pick), tabindex: -1, class: pattern, title: label, style: `flex: ${size} 0 2px; --colour: var(--${colour})` });
+    h("i.swatch", {
+      ...explains(pick),
+      tabindex: -1,
+      class: pattern,
+      title: label,
+      style: `flex: ${size} 0 2px; --colour: var(--${colour})`,
+    });
   const key = ([pick, label, size, colour, pattern]) =>
     h("span", explains(pick), swatch(colour, pattern), `${label} `, figure(`room.${pick}`, bytes(size), "b"));
   return [h("p.note.legend", shown.map(key)), h("div.bar", shown.map(piece))];
@@ -21,7 +27,11 @@ function bar(parts) {
 /** Joins a part of the bar above to the whole width below. */
 function funnel(from, to) {
   const points = `${100 * from},0 ${Math.max(100 * to, 100 * from + 0.3)},0 100,10 0,10`;
-  return h("svg.funnel", { viewBox: "0 0 100 10", preserveAspectRatio: "none", "aria-hidden": "true" }, h("polygon", { points }));
+  return h(
+    "svg.funnel",
+    { viewBox: "0 0 100 10", preserveAspectRatio: "none", "aria-hidden": "true" },
+    h("polygon", { points }),
+  );
 }
 
 function machineLevel(room, machine) {
@@ -34,8 +44,17 @@ function machineLevel(room, machine) {
   ];
   const total = parts.reduce((sum, [, , size]) => sum + size, 0);
   return [
-    h("h3", `${machine.kind === "discrete" ? "The card" : "The machine"}: ${bytes(room.capacity)}`, h("span.note", ` (${digits(room.capacity / 2 ** 30)} GiB)`), room.in_system_memory > 0 &&
-      h("span.note", explains("spill"), ` and ${bytes(room.in_system_memory)} more in system memory, for ${plural(room.layers_in_system_memory, "layer")}`)),
+    h(
+      "h3",
+      `${machine.kind === "discrete" ? "The card" : "The machine"}: ${bytes(room.capacity)}`,
+      h("span.note", ` (${digits(room.capacity / 2 ** 30)} GiB)`),
+      room.in_system_memory > 0 &&
+        h(
+          "span.note",
+          explains("spill"),
+          ` and ${bytes(room.in_system_memory)} more in system memory, for ${plural(room.layers_in_system_memory, "layer")}`,
+        ),
+    ),
     bar(parts),
     funnel(room.other_programs / total, (room.other_programs + here) / total),
   ];
@@ -65,21 +84,34 @@ function cacheLevel(now, chosen, width, height) {
   const row = (bottom - 5) / kinds.length;
   const thick = row - (row > 10 ? 3 : row > 3 ? 1 : 0);
   const y = (layer) => bottom - (layer + 1) * row;
-  const band = (kind, layer, from, to) => to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max(x(to) - x(from), 1.5), height: thick });
+  const band = (kind, layer, from, to) =>
+    to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max(x(to) - x(from), 1.5), height: thick });
   const layerRow = (kind, layer) => {
     const length = lengthIn(layer, now);
     const oldest = kind === "S" ? Math.max(length - model.window, 0) : 0;
     const stateWidth = Math.min(room.layer_state / room.position_bytes, columns);
     return [
       kind === "D"
-        ? band("state", layer, 0, stateWidth)
-        : [band("reserved", layer, oldest, Math.min(oldest + room.positions[layer], columns)), band("kept", layer, oldest, length)],
-      layer % Math.ceil(13 / row) === 0 && h("text.small", { x: LEFT - 6, y: y(layer) + thick / 2 + 3.5, "text-anchor": "end" }, layer),
+        ? [
+            band("state", layer, 0, stateWidth),
+            thick > 14 &&
+              x(stateWidth) > LEFT + 40 &&
+              h("text.inner", { x: LEFT + 6, y: y(layer) + thick / 2 + 4 }, "state"),
+          ]
+        : [
+            band("reserved", layer, oldest, Math.min(oldest + room.positions[layer], columns)),
+            band("kept", layer, oldest, length),
+          ],
+      layer % Math.ceil(13 / row) === 0 &&
+        h("text.small", { x: LEFT - 6, y: y(layer) + thick / 2 + 3.5, "text-anchor": "end" }, layer),
     ];
   };
   const under = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
-    const [across, down] = [((event.clientX - box.left) * width) / box.width, ((event.clientY - box.top) * height) / box.height];
+    const [across, down] = [
+      ((event.clientX - box.left) * width) / box.width,
+      ((event.clientY - box.top) * height) / box.height,
+    ];
     const token = clamp(Math.floor(((across - LEFT) * columns) / (right - LEFT)), 0, Math.max(now.pass.length - 1, 0));
     return { token, layer: clamp(Math.floor((bottom - down) / row), 0, kinds.length - 1) };
   };
@@ -91,14 +123,26 @@ function cacheLevel(now, chosen, width, height) {
   const at = hovered ?? chosen.position;
   return h(
     "svg.grid.cache",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "The cache of each layer", onclick, onpointermove: (event) => hover(under(event).token), onpointerleave: () => hover(null) },
+    {
+      viewBox: `0 0 ${width} ${height}`,
+      role: "img",
+      "aria-label": "The cache of each layer",
+      onclick,
+      onpointermove: (event) => hover(under(event).token),
+      onpointerleave: () => hover(null),
+    },
     kinds.map(layerRow),
-    chosen.layer >= 0 && now.pass.length > 0 && [
-      h("line.boundary", { x1: x(at + 0.5), x2: x(at + 0.5), y1: 0, y2: bottom }),
-      h("rect.cursor", { x: x(chosen.position + 0.5) - 3, y: y(chosen.layer) - 1, width: 6, height: thick + 2 }),
-    ],
-    h("text.small", { x: LEFT, y: height - 3 }, `${plural(now.pass.length, "token")} so far`),
-    h("text.small", { x: right, y: height - 3, "text-anchor": "end" }, `room for ${whole(Math.max(...room.positions))}`),
+    chosen.layer >= 0 &&
+      now.pass.length > 0 && [
+        h("line.boundary", { x1: x(at + 0.5), x2: x(at + 0.5), y1: 0, y2: bottom }),
+        h("rect.cursor", { x: x(chosen.position + 0.5) - 3, y: y(chosen.layer) - 1, width: 6, height: thick + 2 }),
+      ],
+    h("text.small", { x: LEFT, y: height - 3 }, `${plural(now.pass.length, "token")} after this pass`),
+    h(
+      "text.small",
+      { x: right, y: height - 3, "text-anchor": "end" },
+      `room for ${whole(Math.max(...room.positions))}`,
+    ),
   );
 }
 
@@ -109,7 +153,11 @@ function magnifier(length, chosen, width) {
   const cell = (position) =>
     h(
       "button",
-      { "aria-pressed": String(position === chosen.position), title: tokens[position]?.label, onclick: () => set({ token: position }) },
+      {
+        "aria-pressed": String(position === chosen.position),
+        title: tokens[position]?.label,
+        onclick: () => set({ token: position }),
+      },
       h("code", tokens[position]?.label ?? "·"),
       h("span.note", whole(position)),
     );
@@ -127,7 +175,11 @@ function tokenLevel(chosen, width) {
   return [
     heading(
       `One token in one layer: ${bytes(room.position_bytes)}`,
-      [`Keys and values, each ${plural(kv_heads, "head")} of ${head_size} numbers in ${room.cache_format}. In all layers, `, figure("room.token", bytes(room.token_bytes)), " a token."],
+      [
+        `Keys and values, each ${plural(kv_heads, "head")} of ${head_size} numbers in ${room.cache_format}. In all layers, `,
+        figure("room.token", bytes(room.token_bytes)),
+        " a token.",
+      ],
       choice("Layer", chosen.layer, layers, (layer) => set({ layer: Number(layer) })),
     ),
     h("div.keys", real ? [half("keys"), half("values")] : note(found?.error ?? "Working them out…")),
@@ -139,7 +191,7 @@ function draw({ width, height }) {
   const now = moment();
   const top = [room.capacity > 0 && machineLevel(room, machine), requestLevel(room, now.pass?.kept ?? 0)];
   if (problem) return top;
-  if (now.inside === undefined) return undefined;
+  if (now.inside === undefined && !state.playing) return undefined;
 
   const kinds = models.target.layer_kinds;
   // The last token of the text is never read, and a rejected draft is written over.
@@ -152,9 +204,16 @@ function draw({ width, height }) {
   return [
     top,
     funnel(room.weights / room.needed, (room.weights + room.cache + room.state) / room.needed),
-    h("h3", "The cache: a row for each layer, a column for each token", kinds.includes("D") && h("span.note", " with DeltaNet's states to the same scale")),
+    h(
+      "h3",
+      "The cache: a row for each layer, a column for each token",
+      kinds.includes("D") && h("span.note", " with DeltaNet's states to the same scale"),
+    ),
     cacheLevel(now, chosen, width, clamp(height - (room.capacity ? 282 : 196) - keysHeight, 90, 520)),
-    chosen.layer >= 0 && (length > 0 ? [magnifier(length, chosen, width), tokenLevel(chosen, width)] : note("No token has been through every layer yet.")),
+    chosen.layer >= 0 &&
+      (length > 0
+        ? [magnifier(length, chosen, width), tokenLevel(chosen, width)]
+        : note("No token has been through every layer yet.")),
   ];
 }
 

@@ -2,11 +2,24 @@
 
 import { clamp, h, range } from "./dom.js";
 import { bytes, plural, whole } from "./format.js";
-import { MIXERS, badge, choice, expertCells, explains, figure, heading, note, openMatrix, swatch, withoutOperations } from "./parts.js";
+import {
+  badge,
+  choice,
+  expertCells,
+  explains,
+  figure,
+  heading,
+  MIXERS,
+  note,
+  openMatrix,
+  swatch,
+  withoutOperations,
+} from "./parts.js";
 import { findOperation, lengthIn, modelOf, moment, nearestLayer, seekLayer, state } from "./state.js";
 import { textWidth } from "./theme.js";
 
 const LEFT = 30;
+let panel = null; // the last that was drawn, which stays while the next pass loads
 
 function grid(now, width, height) {
   const { models, script, room } = state.scene;
@@ -16,7 +29,7 @@ function grid(now, width, height) {
   const right = width - (kinds.includes("D") ? 74 : 4);
   const column = (right - LEFT) / columns;
   const labelled = column >= 11 && script.tokens.length > 0;
-  const bottom = height - (labelled ? 62 : 20);
+  const bottom = height - (!labelled ? 20 : column >= 60 ? 32 : 62);
   const row = (bottom - 4) / kinds.length;
   const x = (position) => LEFT + position * column;
   const y = (layer) => bottom - (layer + 1) * row;
@@ -24,14 +37,19 @@ function grid(now, width, height) {
   const active = now.pass.model === "target" && state.at < 1 ? now.block?.layer : null;
 
   const band = (kind, layer, from, to) =>
-    to > from && h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max((to - from) * column, 2), height: thick });
+    to > from &&
+    h(`rect.${kind}`, { x: x(from), y: y(layer), width: Math.max((to - from) * column, 2), height: thick });
   const layerRow = (kind, layer) => {
     const length = lengthIn(layer, now);
     const oldest = kind === "S" ? Math.max(length - model.window, 0) : 0;
     const named = layer % Math.ceil(13 / row) === 0;
     return h(
       "g",
-      { ...explains(`layer:${layer}`, () => seekLayer(layer)), "aria-label": `Layer ${layer}, ${MIXERS[kind]}`, "data-length": length },
+      {
+        ...explains(`layer:${layer}`, () => seekLayer(layer)),
+        "aria-label": `Layer ${layer}, ${MIXERS[kind]}`,
+        "data-length": length,
+      },
       band("track", layer, 0, columns),
       band("dropped", layer, 0, oldest),
       band(kind === "D" ? "folded" : "kept", layer, oldest, length),
@@ -43,13 +61,24 @@ function grid(now, width, height) {
   const stateOf = (kind, layer) =>
     kind === "D" && [
       h("line.fold", { x1: right + 3, x2: right + 22, y1: y(layer) + thick / 2, y2: y(layer) + thick / 2 }),
-      h("rect.state", { x: right + 24, y: y(layer) + (thick - side) / 2, width: 26, height: side, rx: 2, class: layer === active && "working" }),
+      h("rect.state", {
+        x: right + 24,
+        y: y(layer) + (thick - side) / 2,
+        width: 26,
+        height: side,
+        rx: 2,
+        class: layer === active && "working",
+      }),
     ];
   const tokenLabel = (position) => {
     const label = script.tokens[position]?.label ?? "";
     const short = textWidth(label, 10, true) > 56 ? `${[...label].slice(0, 8).join("")}…` : label;
     const place = `translate(${x(position + 0.5) + 3.5} ${bottom + 3}) rotate(-90)`;
-    return h("text.token", { transform: place, "text-anchor": "end", class: position >= script.prompt_tokens && "answer" }, short);
+    const lying =
+      column >= 60
+        ? { x: x(position + 0.5), y: bottom + 14, "text-anchor": "middle" }
+        : { transform: place, "text-anchor": "end" };
+    return h("text.token", { ...lying, class: position >= script.prompt_tokens && "answer" }, short);
   };
   const answerRoom = right - x(script.prompt_tokens);
   const span = (at, anchor, label) => h("text.small", { x: at, y: bottom + 14, "text-anchor": anchor }, label);
@@ -57,13 +86,33 @@ function grid(now, width, height) {
     "svg.grid",
     { viewBox: `0 0 ${width} ${height}` },
     kinds.map(layerRow),
-    column >= 4 && h("path.gaps", { d: range(columns - 1, 1).map((at) => `M${x(at)} 0V${bottom}`).join("") }),
+    room.layers_in_system_memory > 0 &&
+      h(
+        "line.spilled",
+        { ...explains("spill"), x1: 4, x2: 4, y1: y(room.layers_in_system_memory - 1), y2: bottom },
+        h("title", "These layers are in system memory"),
+      ),
+    column >= 4 &&
+      h("path.gaps", {
+        d: range(columns - 1, 1)
+          .map((at) => `M${x(at)} 0V${bottom}`)
+          .join(""),
+      }),
     h("line.boundary", { x1: x(script.prompt_tokens), x2: x(script.prompt_tokens), y1: 0, y2: bottom + 4 }),
     kinds.includes("D") &&
-      h("g", explains("state"), kinds.map(stateOf), span(right + 38, "middle", `${bytes(room.layer_state)}`), labelled && h("text.small", { x: right + 38, y: bottom + 27, "text-anchor": "middle" }, "a layer")),
+      h(
+        "g",
+        explains("state"),
+        kinds.map(stateOf),
+        span(right + 38, "middle", `${bytes(room.layer_state)}`),
+        labelled && h("text.small", { x: right + 38, y: bottom + 27, "text-anchor": "middle" }, "a layer"),
+      ),
     labelled
       ? range(Math.min(script.prompt_tokens + now.written, columns)).map(tokenLabel)
-      : [span(LEFT, "start", `prompt, ${plural(script.prompt_tokens, "token")}`), answerRoom > 0 && span(right, "end", `answer, ${plural(script.new_tokens, "token")}`)],
+      : [
+          span(LEFT, "start", `prompt, ${plural(script.prompt_tokens, "token")}`),
+          answerRoom > 0 && span(right, "end", `answer, ${plural(script.new_tokens, "token")}`),
+        ],
   );
 }
 
@@ -73,8 +122,9 @@ function matrices(now, block, width, height) {
   const used = now.inside.operations.name.slice(block.first, block.end).filter((name) => stored[name]);
   if (!used.length) return note("A rollback only folds tokens into the state. It reads no matrix.");
   const all = used.map((name) => stored[name]);
-  const slot = width / all.length;
-  const scale = Math.min(height / Math.max(...all.map((each) => each.outputs)), (slot - 12) / Math.max(...all.map((each) => each.inputs)));
+  const slot = (matrix, scale) => Math.max(matrix.inputs * scale + 10, Math.min(54, width / (all.length + 1)));
+  let scale = height / Math.max(...all.map((each) => each.outputs));
+  while (all.reduce((sum, each) => sum + slot(each, scale), 0) > Math.max(width, 12 * all.length)) scale *= 0.96;
   const rem = (length) => `${Math.max(length * scale, 1.5) / 13}rem`;
   const one = (matrix) => {
     const operation = findOperation(now.inside, block.layer, matrix.name);
@@ -82,9 +132,20 @@ function matrices(now, block, width, height) {
     const style = `width: ${rem(matrix.inputs)}; height: ${rem(matrix.outputs)}; --read: ${100 * read}%`;
     return h(
       "div.matrix",
-      { ...explains(`op:${block.layer}:${matrix.name}`), ondblclick: () => openMatrix(block.layer, matrix.name) },
-      h("div.stand", { style: `height: ${rem(Math.max(...all.map((each) => each.outputs)))}` }, h("i", { style, class: matrix.copies > 1 && "stacked" })),
-      h("span.name", matrix.name.split(/(?<=_)/).map((word) => [word, h("wbr")])),
+      {
+        ...explains(`op:${block.layer}:${matrix.name}`),
+        style: `flex: ${slot(matrix, scale)} 1 0`,
+        ondblclick: () => openMatrix(block.layer, matrix.name),
+      },
+      h(
+        "div.stand",
+        { style: `height: ${rem(Math.max(...all.map((each) => each.outputs)))}` },
+        h("i", { style, class: matrix.copies > 1 && "stacked" }),
+      ),
+      h(
+        "span.name",
+        matrix.name.split(/(?<=_)/).map((word) => [word, h("wbr")]),
+      ),
       h("span.note", figure(`matrix.${matrix.name}`, bytes(matrix.copy_bytes))),
       matrix.copies > 1 && h("span.note", `× ${matrix.copies}`),
     );
@@ -99,9 +160,20 @@ function experts(now, block, width) {
   const height = Math.ceil(model.experts / columns) * size;
   const { routing } = block;
   const said = routing
-    ? [`${now.pass.tokens > 1 ? `These ${now.pass.tokens} tokens` : "This token"} woke `, figure("woken", routing.woken, "b"), ` of ${model.experts} experts`, now.pass.tokens === 1 && `: ${routing.experts[0].join(", ")}`, " ", badge("counted")]
+    ? [
+        `${now.pass.tokens > 1 ? `These ${now.pass.tokens} tokens` : "This token"} woke `,
+        figure("woken", routing.woken, "b"),
+        ` of ${model.experts} experts`,
+        now.pass.tokens === 1 && `: ${routing.experts[0].join(", ")}`,
+        " ",
+        badge("counted"),
+      ]
     : `Each token wakes ${model.active_experts} of ${model.experts} experts. Only a real run says which, so none is lit.`;
-  return h("div.experts", h("p", h("span", explains("experts"), said)), h("svg", { viewBox: `0 0 ${width} ${height}` }, expertCells(model, block, columns, size)));
+  return h(
+    "div.experts",
+    h("p", h("span", explains("experts"), said)),
+    h("svg", { viewBox: `0 0 ${width} ${height}` }, expertCells(model, block, columns, size)),
+  );
 }
 
 function layerPanel(now, width, height) {
@@ -110,13 +182,19 @@ function layerPanel(now, width, height) {
   const routed = block.graph.includes("experts");
   const layers = now.inside.blocks.filter((each) => each.layer >= 0).map((each) => [each.layer, `Layer ${each.layer}`]);
   const stored = model.matrices[block.layer];
-  const opens = [state.pick.split(":")[2], ...now.inside.operations.name.slice(block.first, block.end)].find((name) => stored[name]);
+  const opens = [state.pick.split(":")[2], ...now.inside.operations.name.slice(block.first, block.end)].find(
+    (name) => stored[name],
+  );
   const whose = { target: "", draft: " of the draft model", mtp: ", the MTP block" }[now.pass.model];
   return h(
     "div.layer",
     heading(
       `Layer ${block.layer}${whose}: ${MIXERS[block.kind]}, then ${routed ? "experts" : "feed-forward"}`,
-      ["Its matrices to scale, in the order that they are read: ", figure("layer.bytes", bytes(model.layer_bytes[block.layer])), " in all."],
+      [
+        "Its matrices to scale, in the order that they are read: ",
+        figure("layer.bytes", bytes(model.layer_bytes[block.layer])),
+        " in all.",
+      ],
       opens && h("button", { onclick: () => openMatrix(block.layer, opens) }, "Open a matrix"),
       choice("Layer", block.layer, layers, (layer) => seekLayer(Number(layer))),
     ),
@@ -127,19 +205,30 @@ function layerPanel(now, width, height) {
 
 function draw({ width, height }) {
   const now = moment();
-  if (now.inside === undefined) return undefined;
+  if (now.inside === undefined && !state.playing) return undefined;
   const model = state.scene.models.target;
   const has = (kinds) => [...kinds].some((kind) => model.layer_kinds.includes(kind));
   const gridHeight = Math.max(Math.round(height * (model.experts ? 0.4 : 0.5)), 170);
+  if (now.inside !== undefined)
+    panel = now.block ? layerPanel(now, width, height - gridHeight - 62) : withoutOperations(now);
   const key = (pick, colour, pattern, label) => h("span", explains(pick), swatch(colour, pattern), label);
   return [
     heading(
       "Tokens across, layers up",
-      [`${plural(model.layer_kinds.length, "layer")}, ${whole(model.width)} wide. The cache holds `, figure("kept", bytes(now.pass.kept)), " after this pass."],
-      h("p.note.legend", has("AS") && key("cache", "cache", "", "keys and values"), has("D") && key("state", "purple", "faint", "folded into a state"), key("pass", "ink", "", "now")),
+      [
+        `${plural(model.layer_kinds.length, "layer")}, ${whole(model.width)} wide. The cache holds `,
+        figure("kept", bytes(now.pass.kept)),
+        " after this pass.",
+      ],
+      h(
+        "p.note.legend",
+        has("AS") && key("cache", "cache", "", "keys and values"),
+        has("D") && key("state", "purple", "faint", "folded into a state"),
+        key("pass", "ink", "", "now"),
+      ),
     ),
     grid(now, width, gridHeight),
-    now.block ? layerPanel(now, width, height - gridHeight - 62) : withoutOperations(now),
+    panel,
   ];
 }
 

@@ -5,7 +5,13 @@ import { bytes, digits, duration } from "./format.js";
 import { badge, explains, figure, note, swatch } from "./parts.js";
 import { moment, state } from "./state.js";
 
-const TOPIC_OF = { load: "load", first_token: "prefill", prefill_rate: "prefill", decode_rate: "decode", total: "basis" };
+const TOPIC_OF = {
+  load: "load",
+  first_token: "prefill",
+  prefill_rate: "prefill",
+  decode_rate: "decode",
+  total: "basis",
+};
 
 export function monitor() {
   const { scene } = state;
@@ -19,18 +25,47 @@ export function monitor() {
       h("th", h("span", explains(TOPIC_OF[each.id]), each.label)),
       bases.map((basis) => figure(`${each.id}.${basis}`, (each.unit ? duration : digits)(each[basis]), "td")),
     );
-  const wide = (label, pick, ...content) => h("tr", h("th", h("span", explains(pick), label)), h("td", { colspan: bases.length }, content));
+  const wide = (label, pick, basis, ...content) =>
+    h(
+      "tr",
+      h(
+        "td",
+        { colspan: 1 + bases.length },
+        h(
+          "div.between",
+          h("span", h("span.note", explains(pick), label), " ", bases.length > 1 && badge(basis)),
+          h("span", content),
+        ),
+      ),
+    );
+  const outOf = room.in_system_memory
+    ? `, ${bytes(room.in_system_memory)} off the card`
+    : room.capacity > 0 && ` of ${bytes(room.capacity)}`;
   return [
     h("p.subject", h("b", { title: models.target.name }, models.target.name), " ", models.target.quant),
     h("p.note", `on ${machine.name}`),
     h(
       "table",
-      h("thead", h("tr", h("td"), bases.map((basis) => h("th", h("span", explains("basis"), badge(basis)))))),
+      h(
+        "thead",
+        h(
+          "tr",
+          h("td"),
+          bases.map((basis) => h("th", h("span", explains("basis"), badge(basis)))),
+        ),
+      ),
       h(
         "tbody",
         !scene.problem && scene.monitor.map(row),
-        wide("Memory", "room", figure("memory", bytes(room.needed)), room.capacity > 0 && ` of ${bytes(room.capacity)}`),
-        pass && wide("Limit now", pass.limit, swatch(pass.limit === "disk" ? "green" : pass.limit), figure("limit", pass.limit, "b")),
+        wide("Memory", "room", room.basis, figure("memory", bytes(room.needed)), outOf),
+        pass &&
+          wide(
+            "Limit now",
+            pass.limit,
+            pass.limit === "disk" ? bases[0] : "estimated",
+            swatch(pass.limit === "disk" ? "green" : pass.limit),
+            figure("limit", pass.limit, "b"),
+          ),
       ),
     ),
   ];

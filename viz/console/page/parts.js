@@ -2,7 +2,6 @@
 
 import { clamp, h, range } from "./dom.js";
 import { capital, digits, percent, plural, whole } from "./format.js";
-import { isExport } from "./source.js";
 import { set, state } from "./state.js";
 import { signed } from "./theme.js";
 
@@ -42,7 +41,12 @@ export function gauge(share, colour) {
 export function splitBar(split) {
   const part = ([limit, share]) =>
     h("i", { style: `flex: ${share}; background: var(--${limit})`, title: `${limit}: ${percent(share)}` });
-  return h("span.split", Object.entries(split).filter(([, share]) => share > 0.002).map(part));
+  return h(
+    "span.split",
+    Object.entries(split)
+      .filter(([, share]) => share > 0.002)
+      .map(part),
+  );
 }
 
 export function choice(label, value, options, onchange) {
@@ -58,7 +62,8 @@ export function passTitle(pass) {
   if (pass.phase === "load") return "Load";
   const model = { target: "", draft: " (draft model)", mtp: " (MTP block)" }[pass.model];
   const tokens = pass.tokens === 1 ? "token" : "tokens";
-  const span = pass.tokens === 1 ? whole(pass.position) : `${whole(pass.position)}–${whole(pass.position + pass.tokens - 1)}`;
+  const span =
+    pass.tokens === 1 ? whole(pass.position) : `${whole(pass.position)}–${whole(pass.position + pass.tokens - 1)}`;
   return `${capital(pass.phase)}${model}, ${tokens} ${span}`;
 }
 
@@ -113,7 +118,14 @@ export function expertCells(model, block, columns, size) {
       "g.expert",
       { ...explains(`expert:${block.layer}:${expert}`), tabindex, class: count > 0 && "woken", "data-expert": expert },
       h("title", `Expert ${expert}${visits ? `: ${plural(count, "token")}` : ""}`),
-      h("rect", { x, y, width: size - gap, height: size - gap, rx: 1.5, "fill-opacity": count ? 0.35 + (0.65 * count) / most : 1 }),
+      h("rect", {
+        x,
+        y,
+        width: size - gap,
+        height: size - gap,
+        rx: 1.5,
+        "fill-opacity": count ? 0.35 + (0.65 * count) / most : 1,
+      }),
       size >= 20 && h("text", { x: x + size / 2 - 1, y: y + size / 2 + 2.5, "text-anchor": "middle" }, expert),
     );
   });
@@ -121,8 +133,8 @@ export function expertCells(model, block, columns, size) {
 
 /** Why a view that draws operations has none to draw, or undefined while they load. */
 export function withoutOperations({ pass, inside }) {
-  if (pass.phase === "load") return h("div.empty", note("The weights are still coming off the disk. No pass has begun."));
+  if (pass.phase === "load")
+    return h("div.empty", note("The weights are still coming off the disk. No pass has begun."));
   if (!inside) return undefined;
-  const cure = isExport ? " The passes around the first token are here." : "";
-  return h("div.empty", note(inside.error + cure));
+  return h("div.empty", note(inside.error));
 }

@@ -2,7 +2,7 @@
 
 import { clamp } from "./dom.js";
 import { isExport, source } from "./source.js";
-import { passDetail, set, state } from "./state.js";
+import { modelOf, passDetail, set, state } from "./state.js";
 
 const SAMPLING = ["temperature", "top_k", "top_p"];
 const BUSY = {
@@ -20,6 +20,8 @@ export async function open(setup, arrive = () => ({ place: 0, at: 0, playing: tr
     const scene = await get(setup);
     const changes = { token: null, layer: null, sheet: "", place: 0, at: 0, ...(await arrive(scene)) };
     if (ticket !== opening) return false;
+    // The server fills in the defaults, and the user may have gone on typing meanwhile.
+    if (state.setup === setup) changes.setup = scene.setup;
     set({ scene, busy: "", ...changes, playing: false });
     if (changes.playing) play();
     return true;
@@ -82,13 +84,14 @@ function play() {
 let frame = 0;
 let lastTick = 0;
 
-/** How long a pass takes on the screen. The guided speed gives each phase time to be seen. */
+/** How long a pass takes on the screen. The guided speed gives each phase, and in Flow each layer, time to be seen. */
 function screenSeconds(pass) {
   if (state.speed !== "guided") return pass.seconds / Number(state.speed);
-  const { phases } = state.scene;
+  const { phases, script } = state.scene;
   if (pass.phase === "load") return 1.5;
+  if (state.view === "flow") return 2 * (pass.model === "mtp" ? 1 : modelOf(pass).layer_kinds.length);
   if (pass.phase === "prefill") return Math.min(6 / phases.prefill.passes, 2);
-  return Math.min(16 / phases.decode.passes, state.scene.script.drafted ? 0.12 : 0.25);
+  return clamp(16 / phases.decode.passes, 0.06, script.drafted ? 0.12 : 0.25);
 }
 
 function tick(clock) {

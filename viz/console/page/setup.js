@@ -18,7 +18,11 @@ function change(changes) {
 const field = (key, label, control) => h("label.field", { key, "data-setting": key }, h("span", label), control);
 
 const list = (key, label, options, also = () => ({})) =>
-  field(key, label, choice(label, state.setup[key], options, (value) => change({ [key]: value, ...also(value) })));
+  field(
+    key,
+    label,
+    choice(label, state.setup[key], options, (value) => change({ [key]: value, ...also(value) })),
+  );
 
 function number(key, label, attributes = {}) {
   const onchange = (event) => change({ [key]: event.target.value });
@@ -28,7 +32,11 @@ function number(key, label, attributes = {}) {
 }
 
 function tick(key, label) {
-  const box = h("input", { type: "checkbox", checked: state.setup[key], onchange: (event) => change({ [key]: event.target.checked }) });
+  const box = h("input", {
+    type: "checkbox",
+    checked: state.setup[key],
+    onchange: (event) => change({ [key]: event.target.checked }),
+  });
   return h("label.tick", { key, "data-setting": key }, box, label);
 }
 
@@ -75,10 +83,16 @@ function whatIf({ shapes, machines, quants, caches }) {
   return [
     list("machine", "Machine", machines.map(named)),
     list("shape", "Model", shapes.map(named), () => ({ quant: "" })),
-    pair(list("quant", "Weights", [["", "usual"], ...new Set([...quants, quant || quants[0]])]), list("cache", "Cache", caches)),
+    pair(
+      list("quant", "Weights", [["", "usual"], ...new Set([...quants, quant || quants[0]])]),
+      list("cache", "Cache", caches),
+    ),
     pair(number("prompt_tokens", "Prompt tokens"), number("new_tokens", "Answer tokens")),
     pair(number("context", "Reserved", { min: 1, placeholder: "enough" }), number("cached", "Already cached")),
-    pair(number("chunk", "Chunk", { min: 1 }), list("drafter", "Draft", [["", "none"], "ngram", "mtp", ...shapes.map(named)])),
+    pair(
+      number("chunk", "Chunk", { min: 1 }),
+      list("drafter", "Draft", [["", "none"], "ngram", "mtp", ...shapes.map(named)]),
+    ),
     drafter &&
       pair(
         number("draft_tokens", "Drafted", { min: 1, placeholder: "usual" }),
@@ -95,9 +109,16 @@ function about() {
   return [
     h("h3", "A recording"),
     note("This file holds one request. Press Play, drag the timeline, and click anything to learn what it is."),
-    ran && [h("h3", "Prompt"), h("p.quoted", setup.prompt), note(`Up to ${whole(setup.tokens)} tokens, at temperature ${setup.temperature}.`)],
+    ran && [
+      h("h3", "Prompt"),
+      h("p.quoted", setup.prompt),
+      note(`Up to ${whole(setup.tokens)} tokens, at temperature ${setup.temperature}.`),
+    ],
     h("h3", "Left out"),
-    h("ul.left-out", left_out.map((line) => h("li", line))),
+    h(
+      "ul.left-out",
+      left_out.map((line) => h("li", line)),
+    ),
   ];
 }
 
@@ -108,16 +129,29 @@ export function setupPanel() {
     live: ["Live", () => live(offers)],
     "what-if": ["What-if", () => whatIf(offers)],
     trace: offers.traces.length > 0 && ["Trace", () => list("trace", "Saved trace", offers.traces)],
-    server: offers.server && ["Server", () => [note(offers.server), prompt(), number("tokens", "Most tokens", { min: 1 }), runButton()]],
+    server: offers.server && [
+      "Server",
+      () => [note(offers.server), prompt(), number("tokens", "Most tokens", { min: 1 }), runButton()],
+    ],
   };
   const button = ([id, [title]]) =>
-    h("button", { "aria-pressed": String(id === state.setup.source), onclick: () => change({ source: id, trace: state.setup.trace || offers.traces[0] }) }, title);
+    h(
+      "button",
+      {
+        "aria-pressed": String(id === state.setup.source),
+        onclick: () => change({ source: id, trace: state.setup.trace || offers.traces[0] }),
+      },
+      title,
+    );
   const offered = Object.entries(sources).filter(([, each]) => each);
   const chosen = offered.find(([id]) => id === state.setup.source) ?? offered[0];
   const onPreset = (id) => id && loadPreset(presets.find((preset) => preset.id === id));
   return [
     h("div.segments", offered.map(button)),
     h("div.fields", { key: chosen[0] }, chosen[1][1]()),
-    h("div.presets", choice("Presets", "", [["", "Presets…"], ...presets.map((each) => [each.id, each.title])], onPreset)),
+    h(
+      "div.presets",
+      choice("Presets", "", [["", "Presets…"], ...presets.map((each) => [each.id, each.title])], onPreset),
+    ),
   ];
 }

@@ -6,7 +6,8 @@ const recording = embedded && JSON.parse(embedded.textContent);
 export const isExport = Boolean(recording);
 
 async function unpack(path) {
-  if (!Object.hasOwn(recording, path)) throw new Error("This was left out of the file, to keep it small.");
+  if (!Object.hasOwn(recording, path))
+    throw new Error("This was left out of the file, to keep it small. The first tokens have the most.");
   const packed = Uint8Array.from(atob(recording[path]), (character) => character.charCodeAt(0));
   return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }

@@ -1,7 +1,7 @@
 // What the page is showing. Every view is a function of this, and `set` redraws them.
 
 import { clamp, lastAtOrBefore } from "./dom.js";
-import { source } from "./source.js";
+import { isExport, source } from "./source.js";
 
 export const state = {
   handbook: null, // explanations, colours, presets and the set-up's lists
@@ -53,6 +53,7 @@ export function remembered(key, fetchIt) {
     fetched.set(key, found); // the one unused for longest is dropped first
     return found;
   }
+  if (state.playing && waiting >= 3) return undefined; // the playhead may outrun the server
   if (fetched.size >= KEPT_DETAILS) fetched.delete(fetched.keys().next().value);
   fetched.set(key, undefined);
   waiting += 1;
@@ -82,7 +83,7 @@ export function values(path) {
     };
     return { error: reasons[scene.source] };
   }
-  if (state.playing && !fetched.get(`${scene.id}/${path}`)) return { error: "Pause to see the values." };
+  if (state.playing && !isExport && !fetched.get(`${scene.id}/${path}`)) return { error: "Pause to see the values." };
   return detail(path);
 }
 
@@ -114,7 +115,10 @@ export function moment() {
   now.written = (at >= 1 ? pass : before)?.written ?? 0;
   if (now.inside?.operations) {
     const { start } = now.inside.operations;
-    now.operation = operationAt(now.inside, lastAtOrBefore(start.length, (each) => start[each], at * pass.seconds));
+    now.operation = operationAt(
+      now.inside,
+      lastAtOrBefore(start.length, (each) => start[each], at * pass.seconds),
+    );
     now.progress = clamp((at * pass.seconds - now.operation.start) / (now.operation.seconds || 1), 0, 1);
     now.block = blockOf(now.inside, now.operation.place);
   }

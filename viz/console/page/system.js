@@ -13,7 +13,12 @@ const litOf = (count, share) => (share > 0 ? clamp(Math.round(count * share), 1,
 
 function status(x, y, isLimit, otherwise) {
   const label = isLimit ? "THE LIMIT" : otherwise.toUpperCase();
-  return h("g.status", { class: isLimit && "limit" }, h("rect", { x: x - 38, y, width: 76, height: 18, rx: 9 }), text("chip", x, y + 12.5, label, "middle"));
+  return h(
+    "g.status",
+    { class: isLimit && "limit" },
+    h("rect", { x: x - 38, y, width: 76, height: 18, rx: 9 }),
+    text("chip", x, y + 12.5, label, "middle"),
+  );
 }
 
 /** How busy the bus or the compute units are, and the rate that they deliver. */
@@ -21,7 +26,13 @@ function reading(x, pass, limit, rate, unit, machine) {
   const busy = pass[`${limit}_busy`] ?? 0;
   return [
     h("text.large", { x, y: 179, "text-anchor": "middle" }, figure(`${limit}_busy`, percent(busy), "tspan"), " busy"),
-    text("small", x, 194, [figure(rate, quantity(pass[rate] ?? 0, unit), "tspan"), ` of ${quantity(machine[rate], unit)}`], "middle"),
+    text(
+      "small",
+      x,
+      194,
+      [figure(rate, quantity(pass[rate] ?? 0, unit), "tspan"), ` of ${quantity(machine[rate], unit)}`],
+      "middle",
+    ),
     status(x, 203, pass.limit === limit, busy > 0.5 ? "working" : busy > 0 ? "waiting" : "idle"),
   ];
 }
@@ -31,7 +42,14 @@ function lanes(from, to, top, count, lit, spacing = 10) {
   return range(count).map((lane) => {
     const y = top + lane * spacing;
     const style = `animation-delay: ${-((lane * 0.37) % 1)}s`;
-    return h("line.lane", { x1: from, x2: to, y1: y, y2: y, class: lane >= first && lane < first + lit && "lit", style });
+    return h("line.lane", {
+      x1: from,
+      x2: to,
+      y1: y,
+      y2: y,
+      class: lane >= first && lane < first + lit && "lit",
+      style,
+    });
   });
 }
 
@@ -56,10 +74,11 @@ function memoryBank(pass, { room, machine }) {
     ["weights", "Weights", "weights", room.weights * loaded],
     ["cache", "KV cache", "cache", pass.kept],
     room.state > 0 && ["state", "DeltaNet state", "purple", pass.phase === "load" ? 0 : room.state],
+    ["scratch", "Activations", "activations", pass.phase === "load" ? 0 : room.scratch],
   ].filter(Boolean);
   const largest = Math.max(room.weights, room.cache);
   const row = ([pick, label, colour, size], place) => {
-    const y = 72 + place * 42;
+    const y = 68 + place * (contents.length > 3 ? 37 : 48);
     return h(
       "g",
       explains(pick),
@@ -67,15 +86,25 @@ function memoryBank(pass, { room, machine }) {
       text("small", 158, y, label),
       text("plain", 312, y, bytes(size), "end"),
       h("rect.track", { x: 158, y: y + 7, width: 154, height: 10, rx: 2 }),
-      h("rect", { x: 158, y: y + 7, width: size && Math.max((154 * size) / largest, 2), height: 10, rx: 2, fill: `var(--${colour})` }),
+      h("rect", {
+        x: 158,
+        y: y + 7,
+        width: size && Math.max((154 * size) / largest, 2),
+        height: 10,
+        rx: 2,
+        fill: `var(--${colour})`,
+      }),
     );
   };
   return h(
     "g.unit",
-    h("g", explains("room"),
+    h(
+      "g",
+      explains("room"),
       h("rect.case", { x: 145, y: 20, width: 180, height: 192, rx: 8 }),
-      text("title", 158, 42, machine.kind === "discrete" ? "Card memory" : "Memory"),
-      room.capacity > 0 && text("small", 312, 42, bytes(room.capacity), "end"),
+      text("title", 158, 42, "Memory"),
+      room.capacity > 0 &&
+        text("small", 312, 42, `${bytes(room.capacity)}${machine.kind === "discrete" ? " card" : ""}`, "end"),
     ),
     contents.map(row),
     room.layers_in_system_memory > 0 &&
@@ -85,7 +114,7 @@ function memoryBank(pass, { room, machine }) {
         h("line.link", { x1: 235, x2: 235, y1: 212, y2: 238 }),
         text("small", 243, 229, `link, ${quantity(machine.link_rate, "B/s")}`),
         h("rect.case", { x: 145, y: 238, width: 180, height: 44, rx: 8 }),
-        text("title", 158, 256, "System memory"),
+        text("title", 158, 256, "Of that, off the card"),
         text("small", 158, 272, `${plural(room.layers_in_system_memory, "layer")}, ${bytes(room.in_system_memory)}`),
       ),
   );
@@ -106,7 +135,14 @@ function processor(pass, { machine }) {
   const { across, down } = UNITS;
   const lit = litOf(across * down, pass.compute_busy);
   const cell = (place) =>
-    h("rect.cell", { x: 520 + Math.floor(place / down) * 17.6, y: 53 + (down - 1 - (place % down)) * 17.6, width: 15, height: 15, rx: 2.5, class: place < lit && "lit" });
+    h("rect.cell", {
+      x: 520 + Math.floor(place / down) * 17.6,
+      y: 53 + (down - 1 - (place % down)) * 17.6,
+      width: 15,
+      height: 15,
+      rx: 2.5,
+      class: place < lit && "lit",
+    });
   return h(
     "g.unit",
     { ...explains("compute"), class: pass.limit === "compute" && "limiting", style: "--colour: var(--compute)" },
@@ -134,42 +170,94 @@ function dispatch(pass) {
 }
 
 function phaseCard([name, phase], current) {
-  const line = (label, share, colour) => h("div.meter", h("span", label), gauge(share, colour), figure(`${name}.${colour}_busy`, percent(share)));
+  const line = (label, share, colour) =>
+    h("div.meter", h("span", label), gauge(share, colour), figure(`${name}.${colour}_busy`, percent(share)));
   return h(
     "div.card.phase",
     { ...explains(name), class: current === name && "current" },
-    h("div.between", h("b", capital(name)), h("span.note", `${plural(phase.tokens, "token")} in ${duration(phase.seconds)}`)),
+    h(
+      "div.between",
+      h("b", capital(name)),
+      h("span.note", `${plural(phase.tokens, "token")} in ${duration(phase.seconds)}`),
+    ),
     line("Bus busy", phase.memory_busy, "memory"),
     line("Compute busy", phase.compute_busy, "compute"),
     h("div.meter", h("span", "Waits for"), splitBar(phase.split), figure(`${name}.limit`, phase.limit, "b")),
-    h("p.note", figure(`${name}.bytes`, bytes(phase.bytes)), " · ", figure(`${name}.flops`, quantity(phase.flops, "FLOP")), ` · ${digits(phase.intensity)} FLOP a byte`),
+    h(
+      "p.note",
+      figure(`${name}.bytes`, bytes(phase.bytes)),
+      " · ",
+      figure(`${name}.flops`, quantity(phase.flops, "FLOP")),
+      ` · ${digits(phase.intensity)} FLOP a byte`,
+    ),
   );
 }
 
-function draw() {
+/** The end of the answer so far. */
+function soFar({ tokens, prompt_tokens }, written, width) {
+  const pieces = tokens.slice(prompt_tokens, prompt_tokens + written).map((token) => token.text.replaceAll("\n", " "));
+  const [before, room] = [[...pieces.slice(0, -1).join("")], Math.floor(width / 9)];
+  const shown = [before.length > room && "…", before.slice(-room).join(""), h("b", pieces.at(-1))];
+  return h("p.so-far", h("span.note", "Answer "), pieces.length ? shown : "…");
+}
+
+function draw({ width }) {
   const { scene, handbook } = state;
-  const { pass } = moment();
+  const { pass, written } = moment();
   const topic = handbook.topics[pass.limit];
   const colour = pass.limit === "disk" ? "green" : pass.limit;
   const current = { load: "", prefill: "prefill" }[pass.phase] ?? "decode";
   const work = pass.phase !== "load" && [
-    " moves ", figure("pass.bytes", bytes(pass.bytes), "b"), " and does ", figure("pass.flops", quantity(pass.flops, "FLOP"), "b"),
-    " ", badge(scene.counts),
+    " moves ",
+    figure("pass.bytes", bytes(pass.bytes), "b"),
+    " and does ",
+    figure("pass.flops", quantity(pass.flops, "FLOP"), "b"),
+    " ",
+    badge(scene.counts),
   ];
   return [
     h(
       "div.verdict",
       { style: `--colour: var(--${colour})` },
       h("h2", explains(pass.limit), topic.headline),
-      h("p", topic.gist),
-      h("p.note", h("span", explains("pass"), passTitle(pass)), work, " in ", figure("pass.seconds", duration(pass.seconds), "b"), " ", badge(timeBasis())),
+      h(
+        "p",
+        topic.gist,
+        pass.limit === "memory" &&
+          scene.room.layers_in_system_memory > 0 &&
+          " The layers off the card take far longer to read.",
+      ),
+      h(
+        "p.note",
+        h("span", explains("pass"), passTitle(pass)),
+        work,
+        " in ",
+        figure("pass.seconds", duration(pass.seconds), "b"),
+        " ",
+        badge(timeBasis()),
+      ),
     ),
-    h("svg.machine", { viewBox: "0 12 720 274" }, disk(pass, scene), bus(pass, scene), memoryBank(pass, scene), dispatch(pass), processor(pass, scene)),
-    h("div.phases", Object.entries(scene.phases).map((phase) => phaseCard(phase, current))),
+    h(
+      "svg.machine",
+      { viewBox: "0 12 720 274" },
+      disk(pass, scene),
+      bus(pass, scene),
+      memoryBank(pass, scene),
+      dispatch(pass),
+      processor(pass, scene),
+    ),
+    scene.script.tokens.length > 0 && soFar(scene.script, written, width),
+    h(
+      "div.phases",
+      Object.entries(scene.phases).map((phase) => phaseCard(phase, current)),
+    ),
     h(
       "p.note.legend",
       ["memory", "compute", "overhead"].map((limit) => h("span", explains(limit), swatch(limit), limit)),
-      h("span", `Limits and busy shares are ${scene.machine.basis.replace(/^calibrated/, "estimated, and calibrated")}.`),
+      h(
+        "span",
+        `Limits and busy shares are ${scene.machine.basis.replace(/^calibrated/, "estimated, and calibrated")}.`,
+      ),
     ),
   ];
 }

@@ -9,7 +9,12 @@ export function useTheme(dark) {
   set({ dark });
   const root = document.documentElement;
   root.dataset.theme = dark ? "dark" : "light";
-  for (const [group, prefix] of [["colours", ""], ["dimensions", "axis-"], ["kinds", "kind-"], ["phases", "phase-"]]) {
+  for (const [group, prefix] of [
+    ["colours", ""],
+    ["dimensions", "axis-"],
+    ["kinds", "kind-"],
+    ["phases", "phase-"],
+  ]) {
     for (const [name, colour] of Object.entries(palette()[group])) root.style.setProperty(`--${prefix}${name}`, colour);
   }
 }
@@ -22,7 +27,8 @@ export function signed(fraction) {
   const place = clamp((fraction + 1) / 2, 0, 1) * (stops.length - 1);
   const below = Math.min(Math.floor(place), stops.length - 2);
   const channel = (stop, at) => parseInt(stop.slice(at, at + 2), 16);
-  const mixed = (at) => channel(stops[below], at) * (below + 1 - place) + channel(stops[below + 1], at) * (place - below);
+  const mixed = (at) =>
+    channel(stops[below], at) * (below + 1 - place) + channel(stops[below + 1], at) * (place - below);
   return `rgb(${[1, 3, 5].map((at) => Math.round(mixed(at))).join(" ")})`;
 }
 

@@ -12,10 +12,19 @@ const SPEEDS = [
   ["1", "Real time"],
   ...[10, 100, 1000, 10000, 100000].map((times) => [String(1 / times), `${times.toLocaleString("en-US")}× slower`]),
 ];
-const ICONS = { Play: "M5 2.5v11l9-5.5z", Pause: "M3.5 3h3v10h-3zM9.5 3h3v10h-3z", back: "M3 3h2v10H3zM13 3v10L6 8z", on: "M11 3h2v10h-2zM3 3v10l7-5z" };
+const ICONS = {
+  Play: "M5 2.5v11l9-5.5z",
+  Pause: "M3.5 3h3v10h-3zM9.5 3h3v10h-3z",
+  back: "M3 3h2v10H3zM13 3v10L6 8z",
+  on: "M11 3h2v10h-2zM3 3v10l7-5z",
+};
 
 const iconButton = (icon, label, onclick, more) =>
-  h("button.icon", { "aria-label": label, title: label, onclick, ...more }, h("svg", { viewBox: "0 0 16 16" }, h("path", { d: ICONS[icon] })));
+  h(
+    "button.icon",
+    { "aria-label": label, title: label, onclick, ...more },
+    h("svg", { viewBox: "0 0 16 16" }, h("path", { d: ICONS[icon] })),
+  );
 
 /** Runs of passes that belong together: the load, prefill, and all that follows. */
 export function stretches(passes) {
@@ -35,8 +44,12 @@ function laidOut(scene) {
   const loadShare = Math.min(load / total, scene.measured === "nothing" ? 0.8 : 1 / 6);
   return {
     total,
-    shareAt: (time) => (time < load ? (time / load) * loadShare : loadShare + ((time - load) / (total - load)) * (1 - loadShare)),
-    timeAt: (share) => (share < loadShare && load ? (share / loadShare) * load : load + ((share - loadShare) / (1 - loadShare)) * (total - load)),
+    shareAt: (time) =>
+      time < load ? (time / load) * loadShare : loadShare + ((time - load) / (total - load)) * (1 - loadShare),
+    timeAt: (share) =>
+      share < loadShare && load
+        ? (share / loadShare) * load
+        : load + ((share - loadShare) / (1 - loadShare)) * (total - load),
   };
 }
 
@@ -57,12 +70,29 @@ function scrubber(scene, now) {
     const seconds = last.start + last.seconds - first.start;
     const [left, right] = [shareAt(first.start), shareAt(first.start + seconds)];
     const style = `left: ${100 * left}%; width: ${100 * (right - left)}%; --colour: var(--phase-${phase}, var(--grey))`;
-    return h("span.stretch", { style }, right - left > 0.15 ? `${phase} · ${duration(seconds)}` : right - left > 0.08 && phase);
+    return h(
+      "span.stretch",
+      { style },
+      right - left > 0.15 ? `${phase} · ${duration(seconds)}` : right - left > 0.08 && phase,
+    );
   };
-  const slider = { role: "slider", tabindex: 0, "aria-label": "Time in the request", "aria-valuemin": 0, "aria-valuemax": total };
+  const slider = {
+    role: "slider",
+    tabindex: 0,
+    "aria-label": "Time in the request",
+    "aria-valuemin": 0,
+    "aria-valuemax": total,
+  };
   return h(
     "div.scrubber",
-    { ...slider, "aria-valuenow": now.time, "aria-valuetext": duration(now.time), onpointerdown: drag, onpointermove: drag, onkeydown },
+    {
+      ...slider,
+      "aria-valuenow": now.time,
+      "aria-valuetext": duration(now.time),
+      onpointerdown: drag,
+      onpointermove: drag,
+      onkeydown,
+    },
     stretches(scene.passes).map(stretch),
     h("i.playhead", { style: `left: ${100 * shareAt(now.time)}%` }),
   );
@@ -73,7 +103,10 @@ export function transport() {
   const now = moment();
   const action = playing ? "Pause" : "Play";
   const idle = { disabled: !now.pass };
-  const where = now.pass && [passTitle(now.pass), state.at < 1 && !playing && now.block && blockTitle(now.block).toLowerCase()];
+  const where = now.pass && [
+    passTitle(now.pass),
+    state.at < 1 && !playing && now.block && blockTitle(now.block).toLowerCase(),
+  ];
   return [
     iconButton("back", "Previous pass", () => stepPass(-1), idle),
     iconButton(action, action, togglePlay, { class: "primary", disabled: Boolean(state.busy) }),

@@ -9,11 +9,15 @@ import { state } from "./state.js";
 
 export function welcome() {
   if (isExport) return [];
-  const card = (preset) => h("button.card", { onclick: () => loadPreset(preset) }, h("b", preset.title), h("span", preset.point));
+  const card = (preset) =>
+    h("button.card", { onclick: () => loadPreset(preset) }, h("b", preset.title), h("span", preset.point));
   return h(
     "div.welcome",
     h("h2", "Watch a request go from the disk to the last token"),
-    h("p", "Pick a model, type a prompt and press Play. The engine runs here, and every view draws what it really did."),
+    h(
+      "p",
+      "Pick a model, type a prompt and press Play. The engine runs here, and every view draws what it really did.",
+    ),
     h("button.primary", { onclick: run, disabled: Boolean(state.busy) }, "Play this set-up"),
     h("h3", "Or estimate a model too large to run here"),
     h("div.cards", state.handbook.presets.map(card)),
@@ -27,7 +31,10 @@ export function cannotRun() {
       "button.card",
       { onclick: () => loadWhatIf(each.changes), disabled: isExport },
       h("b", `With ${each.change}`),
-      h("span", `${bytes(each.memory_bytes)} · first token in ${duration(each.first_token_s)} · ${digits(each.decode_tokens_per_s)} tokens/s`),
+      h(
+        "span",
+        `${bytes(each.memory_bytes)} · first token in ${duration(each.first_token_s)} · ${digits(each.decode_tokens_per_s)} tokens/s`,
+      ),
     );
   return h(
     "div.cannot-run",
