@@ -326,4 +326,4 @@ def test_an_export_says_what_it_left_out(tabs, studio, tmp_path, monkeypatch):
     assert re.search(r"each pass: \d+ of 60 are here", tab.text(".left-out"))
     for view in VIEWS:
         tab.show(view)
-    assert "left out" in tab.show("Flow").text("#stage")
+    assert "left out" in tab.show("Flow").click("[aria-label='Previous pass']").text("#stage")

@@ -109,7 +109,7 @@ def steps(table: np.ndarray, shape: ModelShape, this: Pass) -> list[Json]:
         for name, drawn in _drawn(NAMES[code], rows, inner, outer, shape, this).items():
             found.append({"name": name, "operation": offset, "part": part, **drawn})
 
-    names = [step["name"] for step in found]
+    names: list[str] = [step["name"] for step in found]
     for place, step in enumerate(found):
         family = _REFINES.get(names[place], names[place])
         wanted = _READERS.get(family, names[place + 1 : place + 2])
