@@ -179,6 +179,13 @@ def test_a_branch_leaves_the_drafter_its_own_guesses(studio):
     assert (branched.rounds[0].accepted, branched.notes["ids"][1]) == (0, other)
 
 
+def test_the_first_token_does_not_wait_for_the_drafter(studio):
+    scene = console.finished(studio, draft="mtp").scene
+    assert [(each.phase, each.model) for each in scene.trace.passes[:2]] == [("prefill", "target"), ("prefill", "mtp")]
+    first_token = next(row for row in scene.overview()["monitor"] if row["id"] == "first_token")
+    assert first_token["measured"] == scene.trace.passes[0].seconds
+
+
 @pytest.mark.parametrize("backend", [None, "CPU"])
 def test_a_saved_estimate_keeps_its_times(backend):
     estimate = trace.estimate("llama3.2-1b", trace.find_machine("m4", backend), trace.Request(new_tokens=5))

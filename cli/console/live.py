@@ -72,6 +72,7 @@ class LiveRun:
         self._choices: list[
             dict[str, Any]
         ] = []  # how each token was chosen: a vocabulary of logits is too much to keep
+        self._texts: list[str] = []
         self._replay = Replay(model, session.cache_format)
         self._machine_memory, self._own_memory = psutil.virtual_memory(), psutil.Process().memory_info().rss
         self.advance(max(len(forced), 1), patient=True)
@@ -83,6 +84,7 @@ class LiveRun:
         for token in answer:
             stages = sampling_stages(answer.session.model, answer.sampling, token.logits, token.id)
             self._choices.append(stages | {"dictated": len(answer.ids) <= len(answer.forced)})
+            self._texts.append(token.text)
             enough = len(answer.ids) >= wanted or (not patient and perf_counter() - started > _LONGEST_WAIT)
             if enough and token.origin != "accepted":
                 break
@@ -90,6 +92,7 @@ class LiveRun:
 
     def _scene(self) -> Scene:
         answer, trace = self.answer, self.answer.trace
+        trace.notes["token_texts"] = list(self._texts)
         cost = self.scene.cost if hasattr(self, "scene") else calibrated(trace)
         endings = {"length": "It stopped at the limit on tokens.", "context": "It stopped: the context is full."}
         remarks = [endings[answer.stop_reason]] if answer.stop_reason in endings else []

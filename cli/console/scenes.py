@@ -167,4 +167,8 @@ def recorded(trace: Trace, machine: Machine | None = None) -> Scene:
     waited = notes.get("load_seconds")
     load = None if not waited else Load(None, waited) if measured == "nothing" else Load(waited, None)
     source = "server" if server else "trace"
-    return counted(trace, cost, room, source=source, measured=measured, load=load, remarks=tuple(remarks))
+    scene = counted(trace, cost, room, source=source, measured=measured, load=load, remarks=tuple(remarks))
+    if not server:
+        return scene
+    named = {"name": f"{server}, {machine.name}"} if machine else {"name": str(server), "processor": "CPU"}
+    return replace(scene, hardware=scene.hardware._replace(**named))

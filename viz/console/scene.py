@@ -166,12 +166,15 @@ class Scene:
 
     def _monitor(self) -> list[Json]:
         prefill, decode = self._phases.get("prefill"), self._phases.get("decode")
+        first = next((place for place, each in enumerate(self._passes) if each["written"]), len(self._passes))
         columns: dict[str, dict[str, float | None]] = {}
         for basis in ("measured", "estimated"):
             reading, writing = (phase[basis] if phase else None for phase in (prefill, decode))
+            # A drafter reads the prompt after the first token is out.
+            before = [each[basis] for each in self._passes[bool(self.load) : first + 1]]
             columns[basis] = {
                 "load": getattr(self.load, basis, None),
-                "first_token": reading,
+                "first_token": None if None in before else sum(before) or None,
                 "prefill_rate": prefill["tokens"] / reading if prefill and reading else None,
                 "decode_rate": decode["tokens"] / writing if decode and writing else None,
                 "total": (reading or 0) + (writing or 0) or None,

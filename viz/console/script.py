@@ -37,6 +37,8 @@ def script_json(trace: Trace, prompt_tokens: int, new_tokens: int) -> dict[str, 
     prompt = [known(token) for token in notes.get("prompt_ids") or ()][:prompt_tokens]
     answer = [known(token) for token in notes.get("ids") or ()] or [spelt(str(t)) for t in notes.get("token_texts", ())]
     answer = answer[:new_tokens] if trace.passes else []
+    for token, text in zip(answer, notes.get("token_texts", ()), strict=False):
+        token["adds"] = printable(str(text))  # to the answer: nothing, until a split character is whole
     written, rounds = written_after(trace, prompt_tokens, new_tokens), {r.verify_pass: r for r in trace.rounds}
     for place, token in enumerate(answer):
         made_in = min(bisect_right(written, place), len(written) - 1)

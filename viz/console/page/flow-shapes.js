@@ -185,7 +185,7 @@ export function shapeLine({ left, right, result }) {
   const shape = ({ rows, columns }, struck) => [
     "[",
     axis(rows, struck === "rows"),
-    " × ",
+    "\u00a0×\u00a0",
     axis(columns, struck === "columns"),
     "]",
   ];

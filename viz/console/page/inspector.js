@@ -126,6 +126,8 @@ function aboutOperation(layer, name, now) {
       ...workFacts(operation, state.scene.measured === "operations" ? operation.seconds : null),
       operation.format && ["Format", operation.format],
       ["FLOP formula", topic.flops],
+      ["Writes", bytes(operation.written_bytes), state.scene.counts],
+      step.readers.length > 0 && ["Read by", step.readers.map((reader) => steps[reader].name).join(", ")],
       ["Result lives", lives],
     ],
     arrive: () => seekInside(operation),
@@ -202,7 +204,12 @@ export function inspector(views) {
   const subject = state.scene && picked();
   if (!subject) return idle();
   const fact = ([label, text, basis]) =>
-    h("tr", h("th", label), figure(`fact.${label}`, text, "td"), h("td", basis && badge(basis)));
+    h(
+      "tr",
+      h("th", label),
+      h("td", { colspan: basis ? 1 : 2 }, figure(`fact.${label}`, text)),
+      basis && h("td", badge(basis)),
+    );
   const go = (view) => () => {
     subject.arrive?.();
     set({ view, sheet: "" });

@@ -223,6 +223,7 @@ function draw({ width, height }) {
       h(
         "p.note.legend",
         has("AS") && key("cache", "cache", "", "keys and values"),
+        has("S") && key("cache", "cache", "faint", "past the window"),
         has("D") && key("state", "purple", "faint", "folded into a state"),
         key("pass", "ink", "", "now"),
       ),

@@ -54,6 +54,12 @@ function prompt() {
   return field("prompt", "Prompt", h("textarea", { rows: 4, value: state.setup.prompt, oninput, spellcheck: "false" }));
 }
 
+const sliders = () => [
+  slider("temperature", "Temperature", { min: 0, max: 2, step: 0.05 }),
+  slider("top_k", "Top-k", { min: 0, max: 100, step: 1 }, (value) => value || "off"),
+  slider("top_p", "Top-p", { min: 0.05, max: 1, step: 0.05 }, (value) => (value < 1 ? value : "off")),
+];
+
 const runButton = () => h("button.primary", { onclick: run, disabled: Boolean(state.busy) }, "Run");
 
 function live({ models, examples, most_tokens }) {
@@ -71,9 +77,7 @@ function live({ models, examples, most_tokens }) {
     ),
     runButton(),
     h("h3", "Sampling, from the next token on"),
-    slider("temperature", "Temperature", { min: 0, max: 2, step: 0.05 }),
-    slider("top_k", "Top-k", { min: 0, max: 100, step: 1 }, (value) => value || "off"),
-    slider("top_p", "Top-p", { min: 0.05, max: 1, step: 0.05 }, (value) => (value < 1 ? value : "off")),
+    sliders(),
   ];
 }
 
@@ -131,7 +135,7 @@ export function setupPanel() {
     trace: offers.traces.length > 0 && ["Trace", () => list("trace", "Saved trace", offers.traces)],
     server: offers.server && [
       "Server",
-      () => [note(offers.server), prompt(), number("tokens", "Most tokens", { min: 1 }), runButton()],
+      () => [note(offers.server), prompt(), number("tokens", "Most tokens", { min: 1 }), sliders(), runButton()],
     ],
   };
   const button = ([id, [title]]) =>

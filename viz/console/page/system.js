@@ -195,7 +195,9 @@ function phaseCard([name, phase], current) {
 
 /** The end of the answer so far. */
 function soFar({ tokens, prompt_tokens }, written, width) {
-  const pieces = tokens.slice(prompt_tokens, prompt_tokens + written).map((token) => token.text.replaceAll("\n", " "));
+  const pieces = tokens
+    .slice(prompt_tokens, prompt_tokens + written)
+    .map((token) => (token.adds ?? token.text).replaceAll("\n", " "));
   const [before, room] = [[...pieces.slice(0, -1).join("")], Math.floor(width / 9)];
   const shown = [before.length > room && "…", before.slice(-room).join(""), h("b", pieces.at(-1))];
   return h("p.so-far", h("span.note", "Answer "), pieces.length ? shown : "…");

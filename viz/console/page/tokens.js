@@ -47,9 +47,10 @@ function text(now, chosen, attended) {
         reading && position >= pass.position && position < pass.length && "reading",
       ],
     };
+    const shown = token.adds || token.text;
     const breaks = token.text.endsWith("\n");
     return [
-      h("span.token", attributes, token.text.trim() && !token.text.includes("\n") ? token.text : token.label),
+      h("span.token", attributes, shown.trim() && !shown.includes("\n") ? shown : token.label),
       breaks && h("br"),
     ];
   };
@@ -234,6 +235,7 @@ function blanks(now, width) {
       )
       .join("");
   const block = (pick, total, ...layers) =>
+    total > 0 &&
     h(
       "svg.blanks",
       { ...explains(pick), "aria-label": pick, viewBox: `0 0 ${width} ${Math.ceil(total / each / across) * size}` },
