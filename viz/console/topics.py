@@ -29,11 +29,4 @@ def topics() -> dict[str, Any]:
 
 def operation_topics() -> dict[str, Any]:
     names = [each for name in NAMES for each in (name, *sub_steps(name))]
-    return {name: explain(name)._asdict() | {"source": _kernel(name)} for name in names}
-
-
-def _kernel(name: str) -> dict[str, Any] | None:
-    try:
-        return source(name)._asdict()
-    except LookupError:  # an operation that is only ever estimated has no kernel
-        return None
+    return {name: explain(name)._asdict() | {"source": source(name)._asdict()} for name in names}

@@ -13,7 +13,7 @@ const ALIASES = { free: "room", missing: "room" };
 function workFacts(work, measured = work.measured) {
   const { counts } = state.scene;
   return [
-    ["Weights read", bytes(work.weight_bytes), counts],
+    work.weight_bytes > 0 && ["Weights read", bytes(work.weight_bytes), counts],
     work.cache_bytes > 0 && ["Cache read", bytes(work.cache_bytes), counts],
     ["Bytes moved", bytes(work.bytes), counts],
     ["Arithmetic", quantity(work.flops, "FLOP"), counts],
@@ -121,7 +121,11 @@ function aboutOperation(layer, name, now) {
   return {
     ...subject,
     code: layer >= 0 ? `${name}, layer ${layer}` : name,
-    lead: [h("p", shapeLine(step)), h("p", h("code.note", topic.equation))],
+    lead: [
+      h("p", shapeLine(step)),
+      h("p", h("code.note", topic.equation)),
+      name.startsWith("attention") && note("These figures are for all three steps of attention."),
+    ],
     facts: [
       ...workFacts(operation, state.scene.measured === "operations" ? operation.seconds : null),
       operation.format && ["Format", operation.format],

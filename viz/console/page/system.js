@@ -4,6 +4,7 @@ import { clamp, h, range } from "./dom.js";
 import { bytes, capital, digits, duration, percent, plural, quantity } from "./format.js";
 import { badge, explains, figure, gauge, passTitle, splitBar, swatch, timeBasis } from "./parts.js";
 import { moment, state } from "./state.js";
+import { textWidth } from "./theme.js";
 
 const LANES = 12;
 const UNITS = { across: 10, down: 6 };
@@ -198,8 +199,9 @@ function soFar({ tokens, prompt_tokens }, written, width) {
   const pieces = tokens
     .slice(prompt_tokens, prompt_tokens + written)
     .map((token) => (token.adds ?? token.text).replaceAll("\n", " "));
-  const [before, room] = [[...pieces.slice(0, -1).join("")], Math.floor(width / 9)];
-  const shown = [before.length > room && "…", before.slice(-room).join(""), h("b", pieces.at(-1))];
+  let first = pieces.length - 1;
+  while (first > 0 && textWidth(pieces.slice(first - 1).join(""), 13) < width - 120) first -= 1;
+  const shown = [first > 0 && "…", pieces.slice(first, -1).join(""), h("b", pieces.at(-1))];
   return h("p.so-far", h("span.note", "Answer "), pieces.length ? shown : "…");
 }
 
