@@ -126,7 +126,7 @@ def test_learn_lists_and_opens_lessons_with_their_code():
 
 def test_in_a_terminal_learn_waits_for_a_guess_and_then_runs_the_command(tmp_path):
     ours, theirs = pytest.importorskip("pty").openpty()
-    command = [sys.executable, "-m", "cutaway.cli", "learn", "deltanet"]
+    command = [sys.executable, "-m", "cutaway.cli", "learn", "experts"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path) as process:
         os.close(theirs)
 
@@ -141,9 +141,9 @@ def test_in_a_terminal_learn_waits_for_a_guess_and_then_runs_the_command(tmp_pat
             assert b"What happens" not in read_until(b"Make your guess")
             os.write(ours, b"no\n")
             assert b"What happens" not in read_until(b"Enter goes on")
-            assert (tmp_path / "figures" / "deltanet.png").exists()
+            assert (tmp_path / "figures" / "experts.png").exists()
             os.write(ours, b"\n\n")
-            assert b"What happens" in read_until(b"Next: cutaway learn 9")
+            assert b"What happens" in read_until(b"Next: cutaway learn 7")
         finally:
             process.kill()
             os.close(ours)
@@ -172,13 +172,13 @@ def test_what_the_pocket_model_is_said_to_show():
     """New weights will fail this. Look at lessons 6, 8 and 12 again, and run docs/remake.py."""
     model = engine.load("pocket")
     prompt = model.file.metadata["cutaway.example_prompt"]
-    captured = engine.capture(model, prompt, "router.experts", "ssm_strength", "ssm_decay")
+    captured = engine.capture(model, prompt, "router.experts", "ssm_decay")
     tokens = np.array(captured.tokens)
-    favourites = captured["router.experts", 0][:, 0]
-    assert (set(favourites[tokens == " Tom"]), set(favourites[tokens == " the"])) == ({7}, {5})
-    people, strength = np.isin(tokens, ["Mia", " Mia", " Tom"]), captured["ssm_strength", 1][:, 3]
-    assert strength[people].min() > 0.8 and np.median(strength[~people]) < 0.1
-    assert np.median(captured["ssm_decay", 1][:, 3]) > 0.99
+    chosen = captured["router.experts", 0]
+    assert (chosen[tokens == ".", 0] == 3).all()
+    assert (chosen[np.isin(tokens, ["Mia", " Mia", " Tom"])] == 7).any(axis=1).all()
+    surviving = captured["ssm_decay", 2].prod(axis=0)
+    assert surviving[3] > 0.9 and surviving[0] < 1e-9
 
     plain, drafted = (model.generate("Tell me a story.", 40, draft=draft) for draft in (None, "mtp"))
     assert plain.text == drafted.text
