@@ -95,7 +95,7 @@ def test_every_expert_of_every_block_is_used(model):
 
 
 @pytest.mark.parametrize("draft_tokens", [1, 4])
-@pytest.mark.parametrize("prompts", [PROMPTS, ["Tell me a story."]], ids=["answers", "story"])
+@pytest.mark.parametrize("prompts", [PROMPTS, evaluate.STORY_PROMPTS], ids=["answers", "stories"])
 def test_most_greedy_drafts_are_accepted(model, prompts, draft_tokens):
     accepted, made = evaluate.drafts(model, prompts, draft_tokens)
     assert made > 30

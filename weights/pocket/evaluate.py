@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # weights/ doesn't depend on the engine: only running this fi
     from ...engine import Model
 
 LONGEST_REPLY = 128
+STORY_PROMPTS = [request + end for request in dict.fromkeys(corpus.STORY_REQUESTS) for end in (".", "")]
 
 
 def marks(model: Model, exam: Sequence[tuple[str, stories.Question]]) -> dict[str, list[bool]]:
@@ -50,7 +51,7 @@ def report(model: Model, questions: int) -> None:
         line(kind, sum(right), len(right))
     line("all questions", sum(map(sum, by_kind.values())), questions)
     prompts = [prompt for prompt, _ in exam[:300]]
-    for subject, texts in (("answers", prompts), ("a story", ["Tell me a story."])):
+    for subject, texts in (("answers", prompts), ("stories", STORY_PROMPTS)):
         for draft_tokens in (1, 4):
             line(f"drafts accepted in {subject}, {draft_tokens} a round", *drafts(model, texts, draft_tokens))
     for layer, shares in enumerate(expert_shares(model, prompts)):
