@@ -7,24 +7,26 @@ from ..operands import Matrix
 from ..simd.compiler import kernel_family
 from ..simd.processor import TILE
 from ..simd.threads import BOARD, in_parallel
-from ..simd.values import Pointer, ceil_divide, minimum
+from ..simd.values import Pointer, ceil_divide, minimum, where
 from .activations import Staging
 from .tiles import WORTH_SHARING, Product, layout_for
 
-BATCH = 132  # tokens that visit every tile before the next ones start, so that their activations stay in the L2 cache
+L2_CACHE = 2**19  # bytes to count on
 
 
 @kernel_family
 def _projection(board: Pointer, tiles: Pointer, x: Pointer, staged: Pointer, y: Pointer, *, format: str) -> None:
     product, tokens, (tile_count, tile_bytes) = Product(layout_for(format), x, staged, y), x.shape[0], tiles.shape
     product.stage(board)
-    items = ceil_divide(tokens, BATCH) * tile_count
+    # A batch of tokens visits every tile before the next starts, so that its activations stay in the L2 cache.
+    batch = where(product.row_bytes * 256 <= L2_CACHE, 256, 132)
+    items = ceil_divide(tokens, batch) * tile_count
     for item, scratch in in_parallel(board, items, tiles.size * tokens > WORTH_SHARING):
-        first, tile = item // tile_count * BATCH, item % tile_count
+        first, tile = item // tile_count * batch, item % tile_count
         product.multiply_tile(
             tiles + tile * tile_bytes,
             tile * TILE,
-            minimum(tokens - first, BATCH),
+            minimum(tokens - first, batch),
             lambda token, first=first: (first + token, first + token),
             scratch,
         )

@@ -18,6 +18,7 @@ from .activations import round_to_bytes, rounded_size, space_out, spaced_size
 from .formats import FORMATS, SIGNED, Block, Floating, Quantised, Scales
 
 FEW_TOKENS = 6
+UNPACKED_TOKENS = 4  # enough to keep the multipliers busy
 LOOK_AHEAD = 8192  # bytes; more than memory delivers while one request is on its way
 WORTH_SHARING = 2**15  # weight bytes times tokens, below which starting other threads costs more than it saves
 RUN = 64  # weights of a block that are unrolled: all 256 of a large one would overflow the registers
@@ -147,6 +148,11 @@ class Product(NamedTuple):
         else:
             round_to_bytes(board, self.x, self.staged, self.layout)
 
+    @property
+    def row_bytes(self) -> Value:
+        inputs = self.x.shape[-1]
+        return spaced_size(inputs) if isinstance(self.layout, Floating) else rounded_size(inputs, self.layout)
+
     def multiply_tile(
         self,
         tile: Pointer,
@@ -159,14 +165,13 @@ class Product(NamedTuple):
         inputs = self.x.shape[-1]
         for few in either(tokens <= FEW_TOKENS):
             layout, weights = (self.layout, tile) if few else (_unpack(self.layout, tile, inputs, scratch), scratch)
-            widest = FLOAT_TOKENS if isinstance(layout, Floating) and not few else BYTE_TOKENS
+            widest = BYTE_TOKENS if few else FLOAT_TOKENS if isinstance(layout, Floating) else UNPACKED_TOKENS
             for batch in in_batches(tokens, (1, widest // 2, widest) if few else (widest // 2, widest)):
                 sources, targets = zip(*map(rows_of, batch), strict=True)
+                rows = [self.staged + row * self.row_bytes for row in sources]
                 if isinstance(layout, Floating):
-                    rows = [self.staged + row * spaced_size(inputs) for row in sources]
                     sums = _float_product(layout, weights, inputs, rows, few)
                 else:
-                    rows = [self.staged + row * rounded_size(inputs, layout) for row in sources]
                     sums = _byte_product(layout, weights, inputs, rows, few)
                 self._store(sums, targets, first_output)
 
