@@ -70,7 +70,7 @@ def penalise_repeats(candidates: Candidates, penalty: float, history: Sequence[i
 
 def apply_temperature(candidates: Candidates, temperature: float) -> Candidates:
     if temperature < 1e-6:  # the limit of dividing by less and less: the best token takes all
-        return candidates.keep(candidates.logits.argmax(keepdims=True))
+        return candidates.keep(np.array([candidates.logits.argmax()]))
     return Candidates(candidates.ids, candidates.logits / np.float32(min(temperature, 1e30)))
 
 

@@ -90,9 +90,10 @@ class Seam:
         result = kernel(*operands)
         end = perf_counter()
         self._clock += start - self._paused, end - self._paused
-        self._keep(name, counted := count(*operands), result)
+        counted: Any = count(*operands)
+        self._keep(name, counted, result)
         if looks := [hook.look for hook in hooks if hook.look]:
-            times = start - self._paused - self.recorder.origin, end - start
+            times = (start - self._paused - self.recorder.origin, end - start)
             operation = Operation(current.index, current.phase, self.layer, name, KIND_OF[name], *counted, *times)
             step = Step(site, operation, operands, result, hooks)
             for look in looks:

@@ -62,7 +62,8 @@ def _compiled(body: Callable[..., None], settings: dict[str, Any]) -> Callable[.
     exec(compile(source, __file__, "exec"), namespace)
     namespace[name].__doc__ = label
     # Kernels allocate nothing, so they can do without numba's reference counting (_nrt).
-    dispatcher: Any = numba.jit(nopython=True, nogil=True, no_cfunc_wrapper=True, _nrt=False)(namespace[name])
+    options: dict[str, Any] = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
+    dispatcher: Any = numba.jit(**options)(namespace[name])
     try:
         dispatcher.enable_caching()
     except RuntimeError:  # nowhere to write: compile at every start

@@ -139,7 +139,7 @@ class _Body(Scope):
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
         self.borrowed: dict[Any, Any] = {}
-        self.entry = ir.IRBuilder(self.function.append_basic_block())
+        self.entry: Any = ir.IRBuilder(self.function.append_basic_block())
         first = self.function.append_basic_block()
         self.entry.position_before(self.entry.branch(first))
         super().__init__(ir.IRBuilder(first))
