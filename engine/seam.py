@@ -90,12 +90,12 @@ class Seam:
         result = kernel(*operands)
         end = perf_counter()
         self._clock += start - self._paused, end - self._paused
-        counted: Any = count(*operands)
+        counted = count(*operands)
         self._keep(name, counted, result)
         if looks := [hook.look for hook in hooks if hook.look]:
             times = (start - self._paused - self.recorder.origin, end - start)
-            operation = Operation(current.index, current.phase, self.layer, name, KIND_OF[name], *counted, *times)
-            step = Step(site, operation, operands, result, hooks)
+            fields = (current.index, current.phase, self.layer, name, KIND_OF[name], *counted, *times)
+            step = Step(site, Operation._make(fields), operands, result, hooks)
             for look in looks:
                 look(step)
             self._paused += perf_counter() - end  # the record's clock stands still while someone looks

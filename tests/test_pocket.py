@@ -13,7 +13,7 @@ import gguf
 import httpx
 import numpy as np
 import pytest
-from support import ROOT, cutaway
+from support import cutaway
 
 from cutaway import engine, weights
 from cutaway.weights.pocket import corpus, evaluate, export, stories
@@ -110,7 +110,7 @@ def test_drafting_leaves_the_greedy_answer_unchanged(model):
 @pytest.fixture
 def llama_server(tmp_path):
     """A client of llama.cpp's server, which is started on the pocket model."""
-    program = shutil.which("llama-server") or shutil.which("llama-server", path=ROOT.parent / "servers" / "bin")
+    program = shutil.which("llama-server")
     if not program:
         pytest.skip("needs llama.cpp's llama-server on PATH")
     with socket.create_server(("127.0.0.1", 0)) as spare:

@@ -31,7 +31,7 @@ function reading(x, pass, limit, rate, unit, machine) {
       "small",
       x,
       194,
-      [figure(rate, quantity(pass[rate] ?? 0, unit), "tspan"), ` of ${quantity(machine[rate], unit)}`],
+      [figure(rate, quantity(pass[rate] ?? 0, unit), "tspan"), `, peak ${quantity(machine[rate], unit)}`],
       "middle",
     ),
     status(x, 203, pass.limit === limit, busy > 0.5 ? "working" : busy > 0 ? "waiting" : "idle"),
@@ -260,7 +260,7 @@ function draw({ width }) {
       ["memory", "compute", "overhead"].map((limit) => h("span", explains(limit), swatch(limit), limit)),
       h(
         "span",
-        `Limits and busy shares are ${scene.machine.basis.replace(/^calibrated/, "estimated, and calibrated")}.`,
+        `Limits and shares of time are ${scene.machine.basis.replace(/^calibrated/, "estimated, and calibrated")}.`,
       ),
     ),
   ];
