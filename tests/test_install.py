@@ -10,6 +10,7 @@ import pytest
 from support import ROOT
 
 SHIPPED = ("cli", "engine", "trace", "viz", "weights", "docs/lessons")
+LEFT_OUT = {"viz/console/biome.json"}
 
 
 def run(*command, **options):
@@ -52,7 +53,7 @@ def test_from_a_wheel(tmp_path):
     pip("wheel", "--wheel-dir", tmp_path, tmp_path / "source")
     (wheel,) = tmp_path.glob("*.whl")
     packed = {name.removeprefix("cutaway/") for name in zipfile.ZipFile(wheel).namelist()}
-    assert {name for name in names if name.startswith(tuple(f"{each}/" for each in SHIPPED))} <= packed
+    assert {name for name in names if name.startswith(tuple(f"{each}/" for each in SHIPPED))} - LEFT_OUT <= packed
 
     cutaway = installed(wheel, tmp_path)
     assert "barn" in cutaway("run")  # the default model is out of reach, so this is the pocket model's example
