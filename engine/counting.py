@@ -7,15 +7,14 @@ Each function has its kernel's name and arguments, and is called just after it. 
 as a plain tuple, since a pass makes hundreds of them.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .kernels.operands import KVCache, Matrix
 
 Array = np.ndarray
 Count = tuple[str, int, int, int, int, int, int, int, int]
-
-# What depends on more than a pass's size: the cache's length, and the experts that the tokens chose.
-VARYING = ("attention", "router", "expert_projection")
 
 
 def _elementwise(x: Array, flops: int, read: int, inner: int = 0, weight_bytes: int = 0) -> Count:
@@ -123,3 +122,8 @@ def delta_rule(queries: Array, keys: Array, values: Array, decays: Array, streng
     read = queries.nbytes + keys.nbytes + values.nbytes + decays.nbytes + strengths.nbytes
     flops = 7 * tokens * state.size + 3 * values.size
     return "", tokens, keys.shape[-1], values.size // tokens, 0, state.nbytes, read, values.nbytes + state.nbytes, flops
+
+
+def varying(tokens: int) -> set[Callable[..., Count]]:
+    """The operations that depend on more than a pass's size: on the cache's length, or on the experts chosen."""
+    return {attention, router} if tokens == 1 else {attention, router, expert_projection}  # one token reads k experts

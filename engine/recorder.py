@@ -1,10 +1,13 @@
 """Collects operations and passes as they run, and hands them over as a Trace."""
 
+from __future__ import annotations
+
 import math
 import struct
-from collections.abc import Hashable, Iterable
+from array import array
+from collections.abc import Hashable, Sequence
 from time import perf_counter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,6 +28,15 @@ class _Numbering(dict[str, int]):
         return self.setdefault(key, len(self))
 
 
+class _Notes(NamedTuple):
+    """What was jotted down during one pass."""
+
+    rows: bytearray  # the counts of the first pass of its size
+    counted: Sequence[Counted]  # those that may differ from them
+    clock: array[float]
+    origin: float
+
+
 class Recorder:
     """The record so far. A target and its drafter share one, so that their passes stand in one table."""
 
@@ -33,7 +45,7 @@ class Recorder:
         self.passes: list[Pass] = []
         self.routing: dict[tuple[int, int], Routing] = {}
         self.rounds: list[Round] = []
-        self._rows: list[bytearray] = []  # one item for each pass
+        self._tables: list[_Notes | bytearray] = []  # one item for each pass
         self._by_size: dict[Hashable, bytearray] = {}
         self._formats = _Numbering({"": 0})
 
@@ -45,24 +57,39 @@ class Recorder:
     def has_counted(self, size: Hashable) -> bool:
         return size in self._by_size
 
-    def add_pass(self, finished: Pass, counted: Iterable[Counted], clock: list[float], size: Hashable = None) -> None:
+    def add_pass(self, finished: Pass, counted: Sequence[Counted], clock: array[float], size: Hashable = None) -> None:
         """Keep a pass. `clock` has each operation's start and end; counts that are left out are as last time."""
-        rows = bytearray(self._by_size.get(size) or len(clock) // 2 * ROW.itemsize)
+        if size in self._by_size:
+            rows = self._by_size[size]
+        else:
+            rows, counted = self._fill(bytearray(len(clock) // 2 * ROW.itemsize), counted), ()
+            if size is not None:
+                self._by_size[size] = rows
+        self._tables.append(_Notes(rows, counted, clock, self.origin))
+        self.passes.append(finished)
+
+    def _fill(self, rows: bytearray, counted: Sequence[Counted]) -> bytearray:
         for place, name, layer, (format, *numbers) in counted:
             _COUNTS.pack_into(rows, place * ROW.itemsize, layer, _NAME_INDEX[name], self._formats[format], *numbers)
-        table, times = np.frombuffer(rows, ROW), np.frombuffer(struct.pack(f"{len(clock)}d", *clock))
-        table["pass_index"] = finished.index
-        table["start"], table["seconds"] = times[::2] - self.origin, times[1::2] - times[::2]
-        if size is not None:
-            self._by_size[size] = rows
-        self._rows.append(rows)
-        self.passes.append(finished)
+        return rows
+
+    def _table(self, index: int) -> bytearray:
+        """A pass's rows, which are written out only when someone first asks."""
+        notes = self._tables[index]
+        if isinstance(notes, bytearray):
+            return notes
+        rows = self._fill(notes.rows.copy(), notes.counted)
+        table, times = np.frombuffer(rows, ROW), np.array(notes.clock)
+        table["pass_index"] = self.passes[index].index
+        table["start"], table["seconds"] = times[::2] - notes.origin, times[1::2] - times[::2]
+        self._tables[index] = rows
+        return rows
 
     def trace(self, first_pass: int = 0, end_pass: int | None = None) -> Trace:
         """A copy of the record, or of a run of its passes."""
         passes = tuple(self.passes[first_pass:end_pass])
         wanted = range(first_pass, first_pass + len(passes))
-        table = np.frombuffer(bytearray().join(self._rows[wanted.start : wanted.stop]), ROW)
+        table = np.frombuffer(bytearray().join(map(self._table, wanted)), ROW)
         routing = {key: value for key, value in self.routing.copy().items() if key[0] in wanted}
         rounds = tuple(each for each in self.rounds if each.verify_pass in wanted)
         return Trace("counted", table, passes, tuple(self._formats), routing=routing, rounds=rounds)

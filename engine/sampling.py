@@ -14,7 +14,6 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from .errors import EngineError
-from .kernels.reference import softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +24,14 @@ class Candidates:
     logits: np.ndarray
 
     @cached_property
+    def weights(self) -> np.ndarray:
+        """Softmax before its division, which a draw can do without."""
+        shifted = self.logits - self.logits.max()
+        return np.exp(shifted, out=shifted)
+
+    @cached_property
     def probabilities(self) -> np.ndarray:
-        return softmax(self.logits)
+        return self.weights / self.weights.sum()
 
     def probability(self, token: int) -> float:
         return float(self.probabilities[self.ids == token].sum())
@@ -35,7 +40,7 @@ class Candidates:
         return Candidates(self.ids[places], self.logits[places])
 
     def draw(self, rng: np.random.Generator) -> int:
-        return int(self.ids[draw(self.probabilities, rng) if len(self.ids) > 1 else 0])
+        return int(self.ids[draw(self.weights, rng) if len(self.ids) > 1 else 0])
 
     @staticmethod
     def certain(token: int) -> Candidates:
@@ -99,6 +104,12 @@ def _all_ids(count: int) -> np.ndarray:
     return np.broadcast_to(np.arange(count), count)  # read-only, since it is shared
 
 
+def _every_token(logits: np.ndarray) -> Candidates:
+    if not math.isfinite(logits.max()):
+        raise EngineError("The model's logits are not finite numbers. Its weights, or an experiment, are at fault.")
+    return Candidates(_all_ids(len(logits)), logits)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How to choose a token. The defaults always take the likeliest."""
@@ -122,9 +133,10 @@ class Sampling:
 
     def stages(self, logits: np.ndarray, history: Sequence[int] = ()) -> Iterator[tuple[str, Candidates]]:
         """What is left after each stage that is switched on. A stage dropped whatever it lacks of the one before."""
-        if not math.isfinite(logits.max()):
-            raise EngineError("The model's logits are not finite numbers. Its weights, or an experiment, are at fault.")
-        yield "softmax", (candidates := Candidates(_all_ids(len(logits)), logits))
+        return self._stages(_every_token(logits), history)
+
+    def _stages(self, candidates: Candidates, history: Sequence[int]) -> Iterator[tuple[str, Candidates]]:
+        yield "softmax", candidates
         if self.repetition_penalty != 1:
             yield "repetition penalty", (candidates := penalise_repeats(candidates, self.repetition_penalty, history))
         yield "temperature", (candidates := apply_temperature(candidates, self.temperature))
@@ -137,5 +149,8 @@ class Sampling:
 
     def candidates(self, logits: np.ndarray, history: Sequence[int] = ()) -> Candidates:
         """The distribution that the token is drawn from."""
-        *_, (_, last) = self.stages(logits, history)
+        candidates = _every_token(logits)
+        if self.top_k and self.repetition_penalty == 1:  # temperature keeps the order, so spare it the other tokens
+            candidates = top_k(candidates, int(self.top_k))
+        *_, (_, last) = self._stages(candidates, history)
         return last

@@ -1,6 +1,7 @@
 """The one place that every operation goes through: it runs the kernel, counts it, and lets hooks in."""
 
 import threading
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,25 +34,27 @@ class Seam:
         self.kernels, self.threads, self.recorder, self.hooks, self.record = kernels, threads, recorder, hooks, record
         self.layer = NO_LAYER
         self._twins = {
-            getattr(reference, kind): (getattr(kernels, kind), getattr(counting, kind), kind in counting.VARYING)
+            getattr(reference, kind): (getattr(kernels, kind), getattr(counting, kind))
             for kind in KINDS
             if hasattr(reference, kind)
         }
+        self._counts = {count for _, count in self._twins.values()}
 
     @contextmanager
     def one_pass(self, planned: Pass, size: Hashable = None) -> Iterator[None]:
         """Group the operations inside into one pass of the record.
 
         Passes that give the same `size` hand the same shapes to the same operations. Counting those again for
-        every token would cost a tenth of its time, so only the operations in counting.VARYING are.
+        every token would cost a tenth of its time, so only those that can still vary are.
         """
         with KERNEL_LOCK:
             if self.kernels is not reference:
                 self.kernels.use_threads(self.threads)
             size = size if self.record and not self.hooks else None
-            self._counts_all = not self.recorder.has_counted(size)
+            self._to_count = counting.varying(planned.tokens) if self.recorder.has_counted(size) else self._counts
             self._counted: list[Counted] = []
-            self._clock: list[float] = []  # each operation's start and end
+            self._clock = array("d")  # each operation's start and end
+            self._stamp = self._clock.append
             start = self.recorder.now()
             self._pass, self._paused, self.layer = planned, 0.0, NO_LAYER
             yield
@@ -60,15 +63,15 @@ class Seam:
             self.recorder.passes[-1] = replace(planned, start=start, seconds=self.recorder.now() - start)
 
     def __call__(self, name: str, plain: Callable[[*Operands], Result], *operands: *Operands) -> Result:
-        kernel, count, varies = self._twins[plain]
+        kernel, count = self._twins[plain]
         if self.hooks:
             return self._with_hooks(name, kernel, count, operands)
         if not self.record:
             return kernel(*operands)
-        start = perf_counter()
+        self._stamp(perf_counter())
         result = kernel(*operands)
-        self._clock += start, perf_counter()
-        if varies or self._counts_all:
+        self._stamp(perf_counter())
+        if count in self._to_count:
             self._keep(name, count(*operands), result)
         return result
 
@@ -89,7 +92,7 @@ class Seam:
         start = perf_counter()
         result = kernel(*operands)
         end = perf_counter()
-        self._clock += start - self._paused, end - self._paused
+        self._clock.extend((start - self._paused, end - self._paused))
         counted = count(*operands)
         self._keep(name, counted, result)
         if looks := [hook.look for hook in hooks if hook.look]:
