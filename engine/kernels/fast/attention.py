@@ -14,7 +14,7 @@ import numpy as np
 from ..operands import PAGE, KVCache
 from ..simd.compiler import kernel_family
 from ..simd.control import either, in_steps, loop, when
-from ..simd.instructions import across, exp, from_half, lane_sum, prefetch, to_half
+from ..simd.instructions import LOG2_E, across, exp2, from_half, lane_sum, prefetch, to_half
 from ..simd.processor import FLOAT_TOKENS, LANES, TILE
 from ..simd.threads import BOARD, TEAM, in_parallel
 from ..simd.values import (
@@ -34,7 +34,8 @@ from ..simd.values import (
 )
 from .elementwise import each_row
 
-SPAN = 256  # positions
+SPAN = 512  # positions
+ROW = SPAN + 16  # of scores; rows a power of two apart would fight for one corner of the cache
 BUNDLE = 48  # queries that share a span while it is in the nearest caches
 MOST_PARTS = 8
 _LOWEST = -1e30  # stands for minus infinity, which would give NaN when subtracted from itself
@@ -66,9 +67,11 @@ def _cache_write(
         slot = first + token
         for head in loop(heads):
             source, row = (token * heads + head) * D, head * capacity + slot
-            for d in loop(D):
-                _typed(key_bytes, format)[(row - slot % PAGE) * D + d * PAGE + slot % PAGE] = stored(keys[source + d])
+            column = _typed(key_bytes, format) + ((row - slot % PAGE) * D + slot % PAGE)
             for d, lanes in in_steps(D, [LANES]):
+                key = stored(keys.load(source + d, lanes))
+                for lane in range(lanes):
+                    column[(d + lane) * PAGE] = key.lane(lane)
                 _typed(value_bytes, format)[row * D + d] = stored(values.load(source + d, lanes))
 
 
@@ -83,9 +86,9 @@ class _Bundle(NamedTuple):
     D: int
     keys: Pointer
     values: Pointer
-    queries: Pointer  # [BUNDLE, D], already scaled
+    queries: Pointer  # [BUNDLE, D], already scaled, for powers of 2 in place of e
     progress: Pointer  # [BUNDLE, D + 2]: the blend of values, the highest score, the sum of exponentials
-    scores: Pointer  # [FLOAT_TOKENS, SPAN], for the queries in hand
+    scores: Pointer  # [FLOAT_TOKENS, ROW], for the queries in hand
 
     def score(self, first: Value, count: int, start: Value, end: Value) -> None:
         """Each lane is another position, so a key's values meet a query's one at a time."""
@@ -101,7 +104,7 @@ class _Bundle(NamedTuple):
                 for query, total in enumerate(sums):
                     total.value += key * (self.queries + first * D + d)[query * D]
             for query, total in enumerate(sums):
-                self.scores[query * SPAN + slot - start] = total.value
+                self.scores[query * ROW + slot - start] = total.value
 
     def weigh(self, query: Value, scores: Pointer, length: Value, oldest: Value, newest: Value) -> None:
         """Turn one query's scores into exponentials. It may see those from `oldest` to `newest`."""
@@ -117,9 +120,9 @@ class _Bundle(NamedTuple):
             peaks.value = maximum(peaks.value, scores.load(i, TILE))
         peak = across(maximum, peaks.value)
         for i in loop(0, length, TILE):
-            scores[i] = exponentials = exp(scores.load(i, TILE) - peak)
+            scores[i] = exponentials = exp2(scores.load(i, TILE) - peak)
             sums.value += exponentials
-        shrink = exp(progress[self.D] - peak)
+        shrink = exp2(progress[self.D] - peak)
         for d, lanes in in_steps(self.D, [LANES]):
             progress[d] = progress.load(d, lanes) * shrink
         progress[self.D], progress[self.D + 1] = peak, progress[self.D + 1] * shrink + lane_sum(sums.value)
@@ -132,7 +135,7 @@ class _Bundle(NamedTuple):
             for i in loop(end - start):
                 value = _load(self.values, (start + i) * self.D + d, lanes)
                 for query, total in enumerate(sums):
-                    total.value += value * (self.scores + i)[query * SPAN]
+                    total.value += value * (self.scores + i)[query * ROW]
             for row, total in zip(rows, sums, strict=True):
                 row[d] = total.value
 
@@ -170,12 +173,12 @@ def _attention(
 
         keys, values = (_typed(each, format) + head * capacity * D for each in (key_bytes, value_bytes))
         scores = scratch.view(f32)
-        scaled = scores + FLOAT_TOKENS * SPAN
+        scaled = scores + FLOAT_TOKENS * ROW
         bundle = _Bundle(D, keys, values, scaled, scaled + BUNDLE * D, scores)
         for query in loop(count):
             progress = bundle.progress + query * (D + 2)
             for d, lanes in in_steps(D, [LANES]):
-                scaled[query * D + d] = queries.load(row_of(query) * D + d, lanes) * factor
+                scaled[query * D + d] = queries.load(row_of(query) * D + d, lanes) * (factor * LOG2_E)
                 progress[d] = constant(0, f32, lanes)
             progress[D], progress[D + 1] = _LOWEST, 0
 
@@ -190,7 +193,7 @@ def _attention(
                     for query in loop(width):
                         newest = slot_of(first + query) - start
                         oldest = maximum(newest - window + 1, 0)
-                        bundle.weigh(first + query, scores + query * SPAN, end - start, oldest, newest)
+                        bundle.weigh(first + query, scores + query * ROW, end - start, oldest, newest)
                     bundle.blend(first, width, start, end)
 
         for query in loop(count):
@@ -213,7 +216,7 @@ def _merge(progress: Pointer, parts: Index, D: int, output: Pointer) -> None:
         peak.value = maximum(peak.value, progress[part * (D + 2) + D])
     for part in loop(parts):
         ends = progress + part * (D + 2) + D
-        ends[0] = exp(ends[0] - peak.value)
+        ends[0] = exp2(ends[0] - peak.value)
         total.value += ends[0] * ends[1]
     for d, lanes in in_steps(D, [LANES]):
         blend = running_sum(lanes)
@@ -225,7 +228,7 @@ def _merge(progress: Pointer, parts: Index, D: int, output: Pointer) -> None:
 def attention(queries: np.ndarray, cache: KVCache, factor: float) -> np.ndarray:
     tokens, heads, D = queries.shape
     group, window = heads // cache.heads, cache.window or cache.length
-    if TEAM.scratch_each < (needed := 4 * (FLOAT_TOKENS * SPAN + BUNDLE * (2 * D + 2))):
+    if TEAM.scratch_each < (needed := 4 * (FLOAT_TOKENS * ROW + BUNDLE * (2 * D + 2))):
         TEAM.reserve_scratch(needed)
     # The parts depend on the text alone, so that the number of threads never changes a result.
     parts = min(2 + min(window, cache.length) // 1024 * 2, MOST_PARTS) if tokens * group <= BUNDLE else 1

@@ -1,5 +1,6 @@
 """The few operations that need a particular instruction. Only these differ from processor to processor."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from .values import (
     where,
 )
 
+LOG2_E = math.log2(math.e)
+
 
 def _intrinsic(name: str, kind: Kind, lanes: int, *arguments: Value) -> Value:
     return Value(call(f"llvm.{name}", kind.type(lanes), *(argument.llvm for argument in arguments)), kind)
@@ -53,15 +56,18 @@ def nearest_integer(x: Value) -> Value:
     return (x + 12582912.0).view(i32) - 0x4B400000
 
 
+def exp2(x: Value) -> Value:
+    """2^n times a short series in what is left over. Below -86 it is 0, so no slow subnormal numbers arise."""
+    clamped = minimum(maximum(x, -86), 115)
+    n = nearest_integer(clamped)
+    rest, series = clamped - n.to(f32), constant(math.log(2) ** 5 / math.factorial(5), f32)
+    for power in (4, 3, 2, 1, 0):
+        series = series * rest + math.log(2) ** power / math.factorial(power)
+    return where(x < -86, 0, series * ((n + 127) << 23).view(f32))
+
+
 def exp(x: Value) -> Value:
-    """2^n times a short series in what is left over. Below -60 it is 0, so no slow subnormal numbers arise."""
-    clamped = minimum(maximum(x, -60), 80)
-    n = nearest_integer(clamped * 1.4426950408889634)
-    rest = clamped - n.to(f32) * 0.693359375 + n.to(f32) * 2.12194440e-4  # ln 2 in two parts
-    series = rest * (1 / 720)
-    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1):
-        series = (series + coefficient) * rest
-    return where(x < -60, 0, (series + 1) * ((n + 127) << 23).view(f32))
+    return exp2(x * LOG2_E)
 
 
 def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
