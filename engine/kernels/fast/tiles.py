@@ -168,6 +168,8 @@ class Product(NamedTuple):
             widest = BYTE_TOKENS if few else FLOAT_TOKENS if isinstance(layout, Floating) else UNPACKED_TOKENS
             for batch in in_batches(tokens, (1, widest // 2, widest) if few else (widest // 2, widest)):
                 sources, targets = zip(*map(rows_of, batch), strict=True)
+                for row in targets if few else ():  # another core may hold these lines, and be slow to let go
+                    prefetch(self.y + row * self.y.shape[-1] + first_output, size=4 * TILE + CACHE_LINE, write=True)
                 rows = [self.staged + row * self.row_bytes for row in sources]
                 if isinstance(layout, Floating):
                     sums = _float_product(layout, weights, inputs, rows, few)

@@ -96,10 +96,12 @@ def lane_sum(x: Value) -> Value:
     return across(lambda left, right: left + right, x)
 
 
-def prefetch(place: Pointer, offset: Index = 0, size: int = CACHE_LINE) -> None:
+def prefetch(place: Pointer, offset: Index = 0, size: int = CACHE_LINE, write: bool = False) -> None:
     """Ask for some bytes ahead of need. An address outside any array does no harm."""
     for line in range(0, size, CACHE_LINE):
-        call("llvm.prefetch.p0", ir.VoidType(), (place.view(u8) + offset + line).llvm, *map(i32.llvm, (0, 3, 1)))
+        call(
+            "llvm.prefetch.p0", ir.VoidType(), (place.view(u8) + offset + line).llvm, *map(i32.llvm, (int(write), 3, 1))
+        )
     emit().fence("seq_cst", "singlethread")  # or the compiler gathers a loop's requests, and the burst stalls the core
 
 

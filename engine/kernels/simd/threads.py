@@ -23,7 +23,23 @@ from ..operands import aligned_zeros
 from .compiler import kernel
 from .control import as_long_as, either, loop, when
 from .processor import SIMD, X86
-from .values import Index, Pointer, Scope, Value, Variable, as_value, call, constant, emit, i32, i64, u8, where
+from .values import (
+    Index,
+    Pointer,
+    Scope,
+    Value,
+    Variable,
+    as_value,
+    call,
+    constant,
+    emit,
+    i32,
+    i64,
+    maximum,
+    minimum,
+    u8,
+    where,
+)
 
 # Places on the board. Numbers that different threads write stand 128 bytes apart, in different cache lines.
 _APART = 16
@@ -78,10 +94,15 @@ def _take_items(board: Pointer, me: Index) -> None:
     for turn in loop(threads):
         owner = (turn + me) % threads
         counter, end = _seat(board, owner) + _NEXT_ITEM, items * (owner + 1) // threads
-        item = Variable(_update("add", counter, 1))
-        with as_long_as(lambda item=item, end=end: item.value < end):
-            emit().call(body, [borrowed, item.value.llvm, scratch])
-            item.value = _update("add", counter, 1)
+        # Each claim stalls the core until its stores are done, so take a third of what is left at a time.
+        claim = Variable(where(turn.equals(0), maximum(items // threads // 3, 1), 1))
+        first = Variable(_update("add", counter, claim.value))
+        with as_long_as(lambda first=first, end=end: first.value < end):
+            stop = minimum(first.value + claim.value, end)
+            for item in loop(first.value, stop):
+                emit().call(body, [borrowed, item.llvm, scratch])
+            claim.value = maximum((end - stop) // 3, 1)
+            first.value = _update("add", counter, claim.value)
 
 
 def _ring(board: Pointer, helper: Value) -> None:
