@@ -45,7 +45,7 @@ class Seam:
         """Group the operations inside into one pass of the record.
 
         Passes that give the same `size` hand the same shapes to the same operations. Counting those again for
-        every token would cost a tenth of its time, so only those that can still vary are.
+        every token would slow a small model, so only those that can still vary are.
         """
         with KERNEL_LOCK:
             if self.kernels is not reference:
