@@ -8,19 +8,24 @@ import zlib
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from .errors import TraceError
 from .files import replacing
-from .names import NAMES, PHASES
-from .record import ROW, Pass, Round, Routing, Trace
+from .free_memory import free_memory
+from .names import NAMES, NO_LAYER, PHASES
+from .record import COUNTS, ROW, Pass, Round, Routing, Trace
 from .request import MODELS
 from .shape import ModelShape
 
 FORMAT = "cutaway-trace"
 VERSION = 1
+
+_ARRAYS = {"table": ROW, "routes": np.dtype("<i4"), "experts": np.dtype("<i4"), "weights": np.dtype("<f4")}
+_MOST_SQUEEZED = 300  # times. At the level that `save` uses, not even zeros shrink so far.
 
 
 def save(trace: Trace, path: str | os.PathLike[str]) -> None:
@@ -31,9 +36,8 @@ def save(trace: Trace, path: str | os.PathLike[str]) -> None:
         "source": trace.source,
         "names": NAMES,  # so that the file survives additions to them
         "formats": trace.formats,
-        "passes": [
-            vars(each) | {"start": _known(each.start), "seconds": _known(each.seconds)} for each in trace.passes
-        ],
+        "passes": [_pass_fields(each) for each in trace.passes],
+        "tapes": [each.tape for each in trace.passes],  # optional
         "shape": trace.shape and trace.shape.to_json(),
         "draft_shape": trace.draft_shape and trace.draft_shape.to_json(),
         "rounds": [asdict(each) for each in trace.rounds],
@@ -56,6 +60,11 @@ def save(trace: Trace, path: str | os.PathLike[str]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def _pass_fields(one: Pass) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(one).items() if key != "tape"}
+    return fields | {"start": _known(one.start), "seconds": _known(one.seconds)}
+
+
 def load(path: str | os.PathLike[str]) -> Trace:
     path = Path(path).expanduser()
     if not path.is_file():
@@ -65,15 +74,18 @@ def load(path: str | os.PathLike[str]) -> Trace:
             raise TraceError(f"{path} is not a Cutaway trace. Make one with --save-trace.")
         try:
             with zipfile.ZipFile(file) as archive:
-                header = json.loads(archive.read("header.json")) if "header.json" in archive.namelist() else {}
+                if "header.json" not in archive.namelist():
+                    raise TraceError(f"{path} is not a Cutaway trace. Make one with --save-trace.")
+                _check_sizes(archive, path)
+                header = json.loads(_member(archive, "header.json"))
                 _check_version(header, path)
-                arrays = [_array(archive, name) for name in ("table", "routes", "experts", "weights")]
+                arrays = [_array(archive, name) for name in _ARRAYS]
             return _trace(header, *arrays)
         except TraceError:
             raise
         except (
             *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
-            *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
+            *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SyntaxError, TokenError),
         ) as error:
             raise TraceError(f"{path} is damaged or cut short ({error}). Save the trace again.") from error
 
@@ -87,28 +99,66 @@ def _check_version(header: dict[str, Any], path: Path) -> None:
         )
 
 
+def _check_sizes(archive: zipfile.ZipFile, path: Path) -> None:
+    """A zip of a few megabytes can unpack to more than any memory."""
+    header, *arrays = (archive.getinfo(name) for name in ("header.json", *(f"{name}.npy" for name in _ARRAYS)))
+    for member in (header, *arrays):
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{member.filename} is packed by another method")
+        if member.file_size > max(_MOST_SQUEEZED * min(member.compress_size, path.stat().st_size), 2**24):
+            raise ValueError(
+                f"{member.filename} would unpack to {member.file_size:,} bytes, over the limit for its size"
+            )
+    needed = 40 * header.file_size + 3 * sum(member.file_size for member in arrays)  # Python's objects are roomy
+    if needed > 2**24 and needed > (free := free_memory()):
+        raise TraceError(
+            f"{path} is too large: opening it may take {needed / 1e9:,.1f} GB of memory, and the limit is the "
+            f"{free / 1e9:,.1f} GB that is free. Close other programs, or save a shorter run."
+        )
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    with archive.open(name) as member:
+        return member.read(archive.getinfo(name).file_size)  # with no size, it would unpack whatever is there
+
+
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    # Reading the member whole checks its CRC before numpy believes the sizes in it.
-    return np.lib.format.read_array(BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    """numpy's own loader would set aside as much memory as the array's header asks for."""
+    stream = BytesIO(data := _member(archive, f"{name}.npy"))
+    readers = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+    shape, by_columns, dtype = readers[np.lib.format.read_magic(stream)](stream)
+    if dtype != _ARRAYS[name] or by_columns:
+        raise ValueError(f"its {name} has the wrong layout")
+    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape).copy()
 
 
 def _trace(
     header: dict[str, Any], table: np.ndarray, routes: np.ndarray, experts: np.ndarray, weights: np.ndarray
 ) -> Trace:
-    passes = tuple(_pass(**each) for each in header["passes"])
+    tapes = header.get("tapes", [""] * len(header["passes"]))
+    passes = tuple(_pass(**each, tape=tape) for each, tape in zip(header["passes"], tapes, strict=True))
+    shape, draft_shape = _shape(header["shape"]), _shape(header["draft_shape"])
+    shapes = [each for each in (shape, draft_shape) if each]
     indices = [each.index for each in passes]
-    if table.dtype != ROW or table.ndim != 1 or header["source"] not in ("counted", "estimated"):
+    if table.ndim != 1 or header["source"] not in ("counted", "estimated"):
         raise ValueError("its table has the wrong layout")
     if indices != sorted(set(indices)) or not np.isin(table["pass_index"], indices).all():
         raise ValueError("its table and its passes disagree")
     if (table["format"] >= len(header["formats"])).any():
         raise ValueError("its table names a format that it doesn't list")
+    layers = max((each.layers for each in shapes), default=2**15)  # a draft block is numbered after the last
+    if any((table[key] < 0).any() for key in ("rows", "inner", "outer", *COUNTS)):
+        raise ValueError("its table has a negative count")
+    if ((table["layer"] < NO_LAYER) | (table["layer"] > layers)).any():
+        raise ValueError("its table has a layer that the model lacks")
     codes = np.array([NAMES.index(name) if name in NAMES else -1 for name in header["names"]])[table["name"]]
     if (codes < 0).any():
         unknown = header["names"][table["name"][codes.argmin()]]
         raise TraceError(f"This trace has an operation, {unknown!r}, that this Cutaway doesn't know. Upgrade Cutaway.")
     table["name"] = codes
 
+    if (routes < 0).any() or ((experts < 0) | (experts >= max((each.experts for each in shapes), default=2**16))).any():
+        raise ValueError("its routing names an expert that the model lacks")
     routing, start = {}, 0
     for pass_index, layer, tokens, active in routes.tolist():
         part = slice(start, start := start + tokens * active)
@@ -120,10 +170,10 @@ def _trace(
         table,
         passes,
         tuple(map(str, header["formats"])),
-        _shape(header["shape"]),
-        _shape(header["draft_shape"]),
+        shape,
+        draft_shape,
         routing,
-        tuple(Round(**each | {"drafted": tuple(each["drafted"])}) for each in header["rounds"]),
+        tuple(_round(**each) for each in header["rounds"]),
         {int(token): str(piece) for token, piece in header["pieces"].items()},
         dict(header["notes"]),
     )
@@ -143,7 +193,17 @@ def _pass(*, phase: str, ids: list[int], start: float | None, seconds: float | N
         raise ValueError(f"it has a pass through {rest['model']!r}")
     start, seconds = (math.nan if time is None else float(time) for time in (start, seconds))
     counts = {key: int(rest.pop(key)) for key in ("index", "position", "tokens", "logits")}
+    if rest["tape"] not in ("", "written", "played") or not all(0 <= count < 2**31 for count in counts.values()):
+        raise ValueError("a pass has an impossible size")
+    if any(math.isinf(time) for time in (start, seconds)):
+        raise ValueError("a pass has an impossible time")
     return Pass(phase=phase, ids=tuple(map(int, ids)), start=start, seconds=seconds, **counts, **rest)
+
+
+def _round(verify_pass: int, drafted: list[int], accepted: int, own_token: int) -> Round:
+    if not 0 <= accepted <= len(drafted):
+        raise ValueError("a round accepts more tokens than it drafted")
+    return Round(int(verify_pass), tuple(map(int, drafted)), int(accepted), int(own_token))
 
 
 def _known(seconds: float) -> float | None:

@@ -57,6 +57,10 @@ class Memory(NamedTuple):
     # Seconds between one operation and the next, cached and streamed. Prefill's larger arrays leave Python colder.
     python_prefill: Sequence[float]
     python_decode: Sequence[float]
+    # Likewise for the kernels that have a tape, and empty for those without.
+    python_writing: Sequence[float] = ()  # between one operation and the next, in a pass that is written to a tape
+    python_playing: Sequence[float] = ()  # around a whole pass that is played from one
+    taped_call: Sequence[float] = ()  # the least that an operation takes there
 
 
 def benchmark_for(kind: str, format: str, shape: ModelShape | None) -> Benchmark:
@@ -176,13 +180,26 @@ class LocalMachine:
         chill, memory = _chill(working_sets(trace)), self.memory
         prefill, decode = (np.interp(chill, [0, 1], each) for each in (memory.python_prefill, memory.python_decode))
         tokens = np.array([each.tokens for each in trace.passes])
-        return _blend(decode, prefill, np.minimum((tokens - 1) / _PREFILL_LIKE, 1))[_places(trace)]
+        each, places = _blend(decode, prefill, np.minimum((tokens - 1) / _PREFILL_LIKE, 1)), _places(trace)
+        if memory.taped_call:
+            tapes, operations = self._tapes(trace), np.maximum(np.bincount(places, minlength=len(tokens)), 1)
+            each = np.where(tapes == "written", np.interp(chill, [0, 1], memory.python_writing), each)
+            each = np.where(tapes == "played", np.interp(chill, [0, 1], memory.python_playing) / operations, each)
+        return each[places]
+
+    def _tapes(self, trace: Trace) -> np.ndarray:
+        """For each pass. A request that was never run would decode from a tape."""
+        if "kernels" in trace.notes:
+            return np.array([each.tape for each in trace.passes], str)
+        return np.array([each.tape or "played" * (each.phase == "decode") for each in trace.passes], str)
 
     def seconds(self, trace: Trace) -> Seconds:
         table, working_set = trace.table, working_sets(trace)[_places(trace)]
         missed, chill = self.miss_share(working_set), _chill(working_set)
         memory = (table["weight_bytes"] + table["cache_bytes"]) * missed / self.bandwidth
         compute, overhead = table["flops"] / self.compute, self.between(trace)
+        played = (self._tapes(trace) == "played")[_places(trace)] & bool(self.memory.taped_call)
+        taped_call = np.interp(chill, [0, 1], self.memory.taped_call or (0, 0))
         working = np.maximum(memory, compute)  # a plain roofline, for any kind that was never timed
         for wanted, where in _groups(trace):
             if points := self._nearest(wanted):
@@ -193,7 +210,8 @@ class LocalMachine:
                 from_memory = wanted.kind in (*PRODUCTS, "attention", "delta_rule", "router")
                 compute[where] = cached
                 working[where] = _blend(cached, streamed, (missed if from_memory else chill)[where])
-                overhead[where] += _blend(min(points).cached, min(points).streamed, chill[where])
+                call = _blend(min(points).cached, min(points).streamed, chill[where])
+                overhead[where] += np.where(played[where], taped_call[where], call)
         return Seconds(memory, compute, overhead, working + overhead)
 
     def _nearest(self, wanted: Benchmark) -> Sequence[Point] | None:

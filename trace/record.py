@@ -91,6 +91,7 @@ class Pass:
     ids: tuple[int, ...] = ()  # empty in an estimate
     start: float = float("nan")
     seconds: float = float("nan")  # from its first operation to its last, with the overhead between them
+    tape: Literal["", "written", "played"] = ""  # a pass that is played from a tape has no Python between operations
 
 
 class Routing(NamedTuple):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import TraceError
+from .files import decode_text
 
 DATA = Path(__file__).with_name("data")
 VERSION = 1  # of machine and model files
@@ -25,7 +26,7 @@ def config_dir() -> Path:
 
 
 def user_files(folder: str) -> dict[str, Path]:
-    return {path.stem: path for path in sorted((config_dir() / folder).glob("*.toml"))}
+    return {path.stem: path for path in sorted((config_dir() / folder).glob("[!.]*.[tT][oO][mM][lL]"))}
 
 
 def match_id(text: str, ids: Iterable[str]) -> str | None:
@@ -49,11 +50,13 @@ def _bare(text: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise TraceError(f"{path} is too large to be a description of a machine or a model.")
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TraceError(f"Can't read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}.") from error
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise TraceError(f"Can't read {path}: {error.strerror}.") from error
+    if len(data) > _LARGEST_FILE:
+        raise TraceError(f"{path} is too large to be a description of a machine or a model: the limit is 1 MB.")
+    return decode_text(data, str(path))
 
 
 class Fields:
@@ -64,8 +67,9 @@ class Fields:
 
     @classmethod
     def from_toml(cls, path: Path) -> "Fields":
+        text = read_text(path)
         try:
-            fields = cls(tomllib.loads(read_text(path)), str(path))
+            fields = cls(tomllib.loads(text), str(path))
         except (ValueError, RecursionError) as error:
             raise TraceError(f"{path} is not valid TOML: {error}.") from error
         if (version := fields.count("version", VERSION)) > VERSION:
@@ -110,9 +114,11 @@ class Fields:
 
     def text(self, key: str, default: str | None = None, *, choices: Collection[str] = ()) -> str:
         value = self._get(key, default, (str,), f"one of {', '.join(choices)}" if choices else "text in quotes")
-        if key in self and choices and value not in choices:
+        if key not in self or not choices:
+            return value
+        if (choice := match_id(value, choices)) is None:
             raise self.fault(key, f"must be one of {', '.join(choices)}, not {value!r}")
-        return value
+        return choice
 
     def items(self, key: str, kind: type) -> list[Any]:
         described = f"a list of {'tables' if kind is dict else 'texts' if kind is str else 'whole numbers'}"

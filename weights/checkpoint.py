@@ -13,7 +13,8 @@ from .errors import WeightsError
 from .formats import FORMATS
 from .gguf_file import Tensor
 
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+_LONGEST_HEADER = 2**24  # room for 100,000 tensors in one file
+_LARGEST_JSON = 2**26  # twice the largest tokenizer.json
 
 
 class Checkpoint:
@@ -30,6 +31,8 @@ class Checkpoint:
         """Empty if there is no such file."""
         if (path := self.find(filename)) is None:
             return {}
+        if path.stat().st_size > _LARGEST_JSON:
+            raise WeightsError(f"{filename} is over the limit of {_LARGEST_JSON:,} bytes. Download it again.")
         try:
             contents = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
@@ -59,8 +62,12 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         if start.startswith(b"version h"):
             raise WeightsError(f"{path.name} is a Git LFS pointer. Run `git lfs pull`.")
         length = int.from_bytes(start[:8], "little")
-        if start[8:] != b"{" or length > _LONGEST_HEADER:
+        if start[8:] != b"{":
             raise WeightsError(f"{path.name} is not a safetensors file. Download it again.")
+        if length > _LONGEST_HEADER:
+            raise WeightsError(
+                f"{path.name}'s header is over the limit of {_LONGEST_HEADER:,} bytes. Download it again."
+            )
         buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     data = np.frombuffer(buffer, np.uint8)[8 + length :]
     damaged = WeightsError(f"{path.name} is truncated or damaged. Download it again.")
@@ -69,15 +76,23 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     except (ValueError, RecursionError):
         raise damaged from None
 
-    tensors = {}
-    for name, entry in table.items():
-        if name == "__metadata__":
-            continue
-        format, shape, (low, high) = entry["dtype"], tuple(entry["shape"]) or (1,), entry["data_offsets"]
+    tensors, end = {}, 0
+    entries = [(name, *_entry(entry, damaged)) for name, entry in table.items() if name != "__metadata__"]
+    for name, format, shape, low, high in sorted(entries, key=lambda entry: entry[3:]):
         if format not in ("F32", "F16", "BF16"):
             raise WeightsError(f"{name} is stored as {format}. Use the model's F32, F16 or BF16 weights.")
         stored_shape = (*shape[:-1], shape[-1] * FORMATS[format].block_bytes)
-        if not 0 <= low <= high <= len(data) or high - low != math.prod(stored_shape):
+        if not end <= low <= high <= len(data) or high - low != math.prod(stored_shape):
             raise damaged
-        tensors[name] = Tensor(name, format, shape, data[low:high].reshape(stored_shape))
+        if high > low:  # an empty tensor holds nothing to convert
+            tensors[name], end = Tensor(name, format, shape, data[low:high].reshape(stored_shape)), high
     return tensors
+
+
+def _entry(entry: Any, damaged: WeightsError) -> tuple[str, tuple[int, ...], int, int]:
+    """A tensor's format and shape, and where its bytes start and end."""
+    match entry:
+        case {"dtype": str(format), "shape": [*shape], "data_offsets": [low, high]} if len(shape) <= 8:
+            if all(type(number) is int and number >= 0 for number in (*shape, low, high)):
+                return format, tuple(shape) or (1,), low, high
+    raise damaged

@@ -68,6 +68,8 @@ class ModelConfig:
         self.kv_heads = self._count("num_key_value_heads", self.heads)
         self.head_size = self._count("head_dim", self.width // self.heads)
         self.experts = self._count("num_local_experts") if self.architecture == "granitemoe" else 0
+        if self.vocab > 2**21 or self.heads * self.head_size > 2**20:  # before any table of that size is made
+            raise WeightsError("its vocabulary or its heads are far larger than any model's. Check config.json.")
         if self.head_size % 2 or self.heads % self.kv_heads:
             raise WeightsError("the numbers and size of its attention heads don't fit together. Check config.json.")
         windowed = model_class == "MistralForCausalLM" and config.get("sliding_window", self.context) < self.context
@@ -144,6 +146,8 @@ class ModelConfig:
             if experts := self.experts:
                 moe = f"{theirs}block_sparse_moe."
                 take(f"{ours}ffn_gate_inp.weight", f"{moe}router.layer.weight", experts, width)
+                if 2 * experts * hidden > 2**26:
+                    raise WeightsError("its experts are far larger than any model's. Check config.json.")
                 both = np.arange(experts * 2 * hidden).reshape(experts, 2, hidden)  # each expert's gate, then its up
                 for half, name in enumerate(("ffn_gate_exps", "ffn_up_exps")):
                     source = f"{moe}input_linear.weight"

@@ -1,14 +1,19 @@
 """Writing a Hugging Face checkpoint as a GGUF file, a few rows at a time."""
 
+import logging
 import math
 import os
+import platform
 import secrets
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import psutil
 from rich.console import Console
 from rich.progress import Progress
 
@@ -30,7 +35,7 @@ def write_gguf(checkpoint: Checkpoint, output: Path, format: str, source_url: st
         raise
     except WeightsError as error:
         raise WeightsError(f"Can't convert {checkpoint.name}: {error}") from None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise WeightsError(
             f"Can't convert {checkpoint.name}: its files aren't laid out as transformers saves them "
             f"({type(error).__name__}: {error}). Download them again."
@@ -45,15 +50,30 @@ def write_gguf(checkpoint: Checkpoint, output: Path, format: str, source_url: st
     head = "output.weight" if any(each.name == "output.weight" for each in plan) else "token_embd.weight"
     formats = [_choose_format(each, format, is_head=each.name == head) for each in plan]
 
-    partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
+    _remove_leftovers(output.parent)
+    partial = output.with_name(f".{secrets.token_hex(4)}@{platform.node()}@{os.getpid()}.partial")
     try:
         _write_header(partial, metadata, plan, formats)
         _append_tensors(partial, plan, formats, f"Converting {checkpoint.name} to {format}")
         partial.replace(output)
     except OSError as error:
-        raise WeightsError(f"Can't write {output}: {error.strerror or error}. Choose another place.") from None
+        raise WeightsError(
+            f"Can't write {output}: {error.strerror or error}. Free some space, or choose another place."
+        ) from None
+    except WeightsError:
+        raise
+    except (struct.error, ValueError, OverflowError) as error:  # from the header's writer
+        raise WeightsError(f"Can't convert {checkpoint.name}: GGUF can't hold one of its settings ({error}).") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """A conversion that is killed can't clear up after itself, and its file may be gigabytes."""
+    for leftover in folder.glob(f".*@{platform.node()}@*.partial"):
+        with suppress(OSError, ValueError, OverflowError):
+            if not psutil.pid_exists(int(leftover.stem.rpartition("@")[2])):
+                leftover.unlink()
 
 
 def _read(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[Planned]]:
@@ -93,7 +113,7 @@ def _write_header(path: Path, metadata: dict[str, Any], plan: list[Planned], for
 
 def _append_tensors(path: Path, plan: list[Planned], formats: list[str], title: str) -> None:
     console = Console(stderr=True)
-    console.print(title, markup=False, highlight=False, emoji=False)
+    logging.getLogger("cutaway").info("%s", title)
     with path.open("ab") as file, Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=sum(math.prod(tensor.shape) for tensor in plan))
         for tensor, format in zip(plan, formats, strict=True):

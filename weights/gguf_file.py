@@ -4,11 +4,13 @@ Nothing but the header is read. The operating system fetches a tensor's pages wh
 """
 
 import contextlib
+import errno
 import math
 import mmap
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,12 @@ CONVERTER_KEY, CONVERTER_VERSION = "cutaway.converter_version", 1
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _PIECE = re.compile(r"\.part\d+of\d+$")
-_COMPANIONS = {"mmproj": "an image projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+_NOT_A_MODEL = re.compile(r"^\.|^mtp-|mmproj|imatrix\.gguf$", re.IGNORECASE)
+_COMPANIONS = {
+    "mmproj": "an image projector for vision (mmproj)",
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +101,32 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
+def models_in(folder: Path) -> list[Path]:
+    """The models in a folder, whatever their suffixes: one shard of each, and no companions."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if os.path.isfile(path) and not _NOT_A_MODEL.search(path.name) and _looks_like_gguf(path):
+            found.setdefault(shard_names(path.name)[0], path)
+    return list(found.values())
+
+
+def _looks_like_gguf(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return True
+    return path.suffix.lower() == ".gguf"  # opening it will say what is wrong
+
+
 def _open_one(path: Path) -> GGUFFile:
     try:
         buffer = _map(path)
         metadata, entries = read_header(buffer)
         return GGUFFile(path, metadata, _view_tensors(buffer, entries), len(buffer))
     except OSError as error:
-        raise WeightsError(f"Can't open {path}: {error.strerror or error}.") from None
+        reason = f"{error.strerror or error}."
+        if error.errno == errno.ENOMEM:
+            reason = "it is larger than the memory that this process may use. `cutaway estimate` works on a model's id."
+        raise WeightsError(f"Can't open {path}: {reason}") from None
     except WeightsError as error:
         reason = str(error)
         if _PIECE.search(path.name):
@@ -136,6 +162,10 @@ def _view_tensors(buffer: mmap.mmap, entries: list[TensorEntry]) -> dict[str, Te
     needed = max((end for *_, end in layouts.values()), default=0)
     if needed > len(buffer):
         raise WeightsError(f"it is truncated: {needed - len(buffer):,} of its {needed:,} bytes are missing. {CURE}")
+    in_order = sorted((start, end, name) for name, (*_, start, end) in layouts.items())
+    for (_, end, name), (start, _, following) in pairwise(in_order):
+        if start < end:
+            raise WeightsError(f"it is damaged: the tensors {name} and {following} overlap. {CURE}")
     whole = np.frombuffer(buffer, np.uint8)
     return {
         name: Tensor(name, format, shape, whole[start:end].reshape(stored_shape))
@@ -168,7 +198,8 @@ def _join_shards(given: GGUFFile, count: int) -> GGUFFile:
 
 def _refuse_companion(file: GGUFFile) -> None:
     """Some GGUF files are published beside a model, and are of no use without it."""
-    kind = _COMPANIONS.get("mmproj" if file.architecture == "clip" else str(file.metadata.get("general.type")))
+    is_projector = file.architecture == "clip" or file.metadata.get("general.type") == "projector"
+    kind = _COMPANIONS.get("mmproj" if is_projector else str(file.metadata.get("general.type")))
     if any(".nextn." in name for name in file.tensors) and not any(name.startswith("blk.0.") for name in file.tensors):
         kind = "a multi-token-prediction head"
     if kind:

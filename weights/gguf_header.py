@@ -19,16 +19,19 @@ CURE = "Delete it and download it again."
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MOST_NESTING = 8
 _MOST_DIMENSIONS = 4
-# Sixty times the largest vocabulary. A damaged count in a large file could otherwise fill the memory with a list.
-_MOST_ITEMS = 2**24
-_LONGEST_STRING = 2**28
+# A damaged count in a large file could otherwise fill the memory. docs/limits.md lists these.
+LONGEST_HEADER = 2**27
+_MOST_KEYS = _MOST_TENSORS = 2**16
+_MOST_ITEMS = 2**22  # in all of a header's arrays together; a large vocabulary with its merges has 2**20
+_MOST_NESTING = 8
 
 _OTHER_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
     (b"<!doctype", b"<html", b"<?xml"): "a web page. Download the file itself: its link has /resolve/, not /blob/",
     (b"tjgg", b"lmgg", b"fmgg"): "a model in the old GGML format. Download a GGUF version of it",
+    (b"\x1f\x8b", b"\xfd7zxz", b"\x28\xb5\x2f\xfd"): "a compressed file. Unpack it first",
+    (b"entry not found", b"invalid username", b"access to model", b'{"error"'): "a server's refusal. Check the link",
     (b"pk\x03\x04",): "a zip archive, perhaps a PyTorch checkpoint. Download a GGUF version of the model",
 }
 
@@ -56,12 +59,12 @@ class _Reader:
     def __init__(self, buffer: mmap.mmap) -> None:
         self.buffer = buffer
         self.position = len(MAGIC)
+        self.items = 0
 
-    def expect(self, count: int, item_bytes: int, most: int = _MOST_ITEMS) -> None:
+    def expect(self, count: int, item_bytes: int) -> None:
         if count * item_bytes > len(self.buffer) - self.position:
             raise WeightsError(f"it is truncated or damaged: its header runs past the end of the file. {CURE}")
-        if count > most:
-            raise WeightsError(f"it is damaged: its header gives a length of {count:,}. {CURE}")
+        _check_limit(self.position + count * item_bytes, LONGEST_HEADER, "bytes")
 
     def scalar(self, code: str) -> Any:
         size = struct.calcsize("<" + code)
@@ -71,7 +74,7 @@ class _Reader:
 
     def string(self) -> str:
         length = self.scalar("Q")
-        self.expect(length, 1, _LONGEST_STRING)
+        self.expect(length, 1)
         self.position += length
         return self.buffer[self.position - length : self.position].decode(errors="replace")
 
@@ -79,7 +82,7 @@ class _Reader:
         """`string`, many times over. A vocabulary has 300,000 of them, so this loop is most of opening a file."""
         buffer, position, read_length = self.buffer, self.position, struct.Struct("<Q").unpack_from
         # One check covers both a string's end and the next one's length field.
-        limit = min(len(buffer) - 8, position + _LONGEST_STRING)
+        limit = min(len(buffer) - 8, LONGEST_HEADER)
         strings = []
         for _ in range(count):
             if position > limit or (end := position + 8 + read_length(buffer, position)[0]) > limit:
@@ -94,25 +97,33 @@ class _Reader:
             return self.scalar(_SCALARS[kind])
         if kind == _STRING:
             return self.string()
-        if kind != _ARRAY or depth > _MOST_NESTING:
+        if kind != _ARRAY:
             raise WeightsError(f"it is damaged: its header holds a value of an unknown type. {CURE}")
+        _check_limit(depth + 1, _MOST_NESTING, "arrays nested in each other")
         item_kind, count = self.scalar("I"), self.scalar("Q")
+        item = np.dtype("<" + _SCALARS.get(item_kind, "Q"))  # anything else begins with a length
+        self.expect(count, item.itemsize)
+        self.items += count * (32 if item_kind == _ARRAY else 1)  # an array takes that much longer to read
+        _check_limit(self.items, _MOST_ITEMS, "items in its arrays")
         if item_kind in _SCALARS:
-            item = np.dtype("<" + _SCALARS[item_kind])
-            self.expect(count, item.itemsize)
             start, self.position = self.position, self.position + count * item.itemsize
             return np.frombuffer(self.buffer[start : self.position], item).tolist()
-        self.expect(count, 8)
         if item_kind == _STRING:
             return self.strings(count)
         return [self.value(item_kind, depth + 1) for _ in range(count)]
 
     def tensor_entry(self) -> TensorEntry:
         name, dimensions = self.string(), self.scalar("I")
+        _check_limit(len(name), 1024, "characters in a tensor's name")
         if dimensions > _MOST_DIMENSIONS:
             raise WeightsError(f"it is damaged: a tensor has {dimensions:,} dimensions. {CURE}")
         shape = tuple(self.scalar("Q") for _ in range(dimensions))[::-1] or (1,)
         return TensorEntry(name, shape, type_id=self.scalar("I"), start=self.scalar("Q"))
+
+
+def _check_limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise WeightsError(f"its header has over {most:,} {what}, which is the limit, so it is likely damaged. {CURE}")
 
 
 def _check_version(version: int) -> None:
@@ -132,17 +143,21 @@ def read_header(buffer: mmap.mmap) -> tuple[dict[str, Any], list[TensorEntry]]:
 
     metadata = {}
     reader.expect(key_count, 13)  # the smallest: an empty key, a type and one byte
+    _check_limit(key_count, _MOST_KEYS, "keys")
     for _ in range(key_count):
         key = reader.string()
         if key in metadata:
             raise WeightsError(f"it is damaged: the key {key[:80]!r} appears twice. {CURE}")
         metadata[key] = reader.value(reader.scalar("I"))
 
-    reader.expect(tensor_count, 24, most=2**18)
+    reader.expect(tensor_count, 24)
+    _check_limit(tensor_count, _MOST_TENSORS, "tensors")
     entries = [reader.tensor_entry() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment not in (1, 2, 4)):
         raise WeightsError(f"it is damaged: general.alignment is not a multiple of 8. {CURE}")
+    if stray := next((entry for entry in entries if entry.start % alignment), None):
+        raise WeightsError(f"it is damaged: tensor {stray.name} doesn't start on a multiple of {alignment}. {CURE}")
     data_start = -(-reader.position // alignment) * alignment
     return metadata, [entry._replace(start=data_start + entry.start) for entry in entries]

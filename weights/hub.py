@@ -11,6 +11,7 @@ from typing import Any
 from .errors import DownloadError, WeightsError
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Repository:
@@ -45,6 +46,9 @@ class Repository:
                 path = hub.hf_hub_download(
                     self.name, filename, revision=self.revision, cache_dir=self._cache, tqdm_class=_progress_bar()
                 )
+                blob = Path(path).resolve()
+                for leftover in blob.parent.glob(f"{blob.name}.*.incomplete"):  # from a download that was killed
+                    leftover.unlink(missing_ok=True)
         except errors.HFValidationError:
             raise WeightsError(f"{self.name!r} is not a repository's name, which is OWNER/REPO.") from None
         except Exception as error:  # its HTTP and storage libraries each have their own errors
@@ -53,7 +57,7 @@ class Repository:
                 error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
             ):
                 return None
-            if isinstance(error, OSError) and error.errno and (error.filename or error.errno == errno.ENOSPC):
+            if isinstance(error, OSError) and error.errno and (error.filename or error.errno in _DISK_FAULTS):
                 raise WeightsError(f"Can't store {filename}: {error}. Free some space or move the cache.") from None
             raise DownloadError(f"Can't download {filename} from {self.name}: {_reason(error)}") from error
         # Every later file comes from the same commit, even if the branch moves meanwhile.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from .errors import DownloadError, WeightsError
 from .formats import FORMATS, format_name
 from .gguf_file import open_gguf
-from .gguf_header import MAGIC, TensorEntry, describe_other_file, read_header
+from .gguf_header import LONGEST_HEADER, MAGIC, TensorEntry, describe_other_file, read_header
 from .hub import Repository, _reason
 from .store import _downloaded, _hub_file, cache_dir
 
-_FIRST_TRY, _LONGEST_HEADER = 2**20, 2**26  # a header's length is known only by parsing it
+_FIRST_TRY = 2**20  # a header's length is known only by parsing it
 
 
 class ListedTensor(NamedTuple):
@@ -59,7 +59,7 @@ def _fetch_header(repository: Repository, filename: str) -> tuple[dict[str, Any]
             response.raise_for_status()
             for chunk in response.iter_bytes(_FIRST_TRY):
                 start += chunk
-                if not start.startswith(MAGIC) or len(start) > _LONGEST_HEADER:
+                if not start.startswith(MAGIC) or len(start) > LONGEST_HEADER:
                     break
                 if len(start).bit_count() == 1:  # at each doubling, so that parsing stays cheap
                     try:

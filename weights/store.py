@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from . import ollama
 from .catalogue import CATALOGUE, CONVERTED_QUANTS
 from .checkpoint import Checkpoint
 from .errors import WeightsError
-from .gguf_file import CONVERTER_VERSION, shard_names
+from .gguf_file import CONVERTER_VERSION, models_in, shard_names
 from .hub import Repository
 
 POCKET = Path(__file__).with_name("pocket.gguf")
@@ -31,7 +32,7 @@ def cache_dir() -> Path:
 
 
 def resolve(name_or_path: str | os.PathLike[str]) -> Path:
-    """The file for a path, a catalogue name[:quant], `pocket`, `hf:OWNER/REPO/FILE.gguf` or `ollama:NAME`."""
+    """The file for a path, a folder, a catalogue name[:quant], `pocket`, `hf:OWNER/REPO/FILE.gguf` or `ollama:NAME`."""
     text = os.fspath(name_or_path)
     path = Path(os.path.expanduser(text))
     name, _, quant = text.lower().partition(":")
@@ -51,7 +52,17 @@ def resolve(name_or_path: str | os.PathLike[str]) -> Path:
         if quant not in entry.quants:
             raise WeightsError(f"{name} comes as {', '.join(entry.quants)}, not {quant!r}. Choose one of those.")
         return _download(entry.files[quant]) if quant in entry.files else _converted(name, quant)
+    if text and os.path.isdir(path):
+        return _only_model_in(path)
     raise WeightsError(_explain_unknown(text, path))
+
+
+def model_name(name_or_path: str | os.PathLike[str]) -> str:
+    """What to call a model: its file's name less any .gguf, or else the name that it was asked for by."""
+    path = os.path.expanduser(name_or_path)
+    if not os.path.exists(path):
+        return str(name_or_path)
+    return re.sub(r"(?i)(?<=.)\.gguf$", "", os.path.basename(os.path.abspath(path)))
 
 
 def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], quant: str = "q8_0") -> Path:
@@ -115,12 +126,23 @@ def _shards_here(path: Path) -> list[Path]:
     return [each for each in map(path.with_name, shard_names(path.name)) if each.is_file()]
 
 
+def _only_model_in(folder: Path) -> Path:
+    try:
+        inside = models_in(folder)
+    except OSError as error:
+        raise WeightsError(f"Can't look in {folder}: {error.strerror}.") from None
+    if len(inside) == 1:
+        return inside[0]
+    if inside:
+        names = ", ".join(path.name for path in inside[:12]) + ", ..." * (len(inside) > 12)
+        raise WeightsError(f"{folder} is a folder with {len(inside)} models. Name one of its files: {names}")
+    if os.path.isfile(folder / "config.json"):
+        command = f"cutaway convert {shlex.quote(str(folder))}"
+        raise WeightsError(f"{folder} is a Hugging Face checkpoint. Make a GGUF file of it with `{command}`.")
+    raise WeightsError(f"{folder} is a folder with no GGUF model in it. Name a GGUF file.")
+
+
 def _explain_unknown(text: str, path: Path) -> str:
-    if text and os.path.isdir(path):
-        if os.path.isfile(path / "config.json"):
-            return f"{text} is a Hugging Face checkpoint. Make a GGUF file of it with `cutaway convert {text}`."
-        inside = sorted(path.glob("*.gguf"))
-        return f"{text} is a folder. Name a GGUF file{f', such as {inside[0]}' if inside else ''}."
     if text and os.path.exists(path):
         return f"{text} is not an ordinary file. Name a GGUF file."
     if match := re.fullmatch(r"https?://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/[^/]+/([^?]+).*", text):
@@ -181,8 +203,6 @@ def _converted(name: str, quant: str) -> Path:
             held = lock.acquire()
         with held:
             if not path.is_file():  # another process may have made it while we waited
-                for leftover in path.parent.glob(f".{path.name}.*.partial"):  # from one that was killed
-                    leftover.unlink()
                 _convert_entry(name, path, quant)
     except OSError as error:
         raise WeightsError(f"Can't use the cache: {error}. Set CUTAWAY_CACHE to a folder you can write.") from None
