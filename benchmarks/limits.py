@@ -68,7 +68,7 @@ def sampling_shares(session: engine.Session) -> str:
             start = perf_counter()
             (logits,) = session.feed([100])
             middle = perf_counter()
-            engine.Sampling(*settings).candidates(logits).draw(rng)
+            engine.Sampling(*settings).choose(logits, (), rng)
             shares[name].append((perf_counter() - middle) / (middle - start))
     return ", ".join(f"{name} {median(values):.1%}" for name, values in shares.items())
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
 from ..weights import GGUFFile
-from .architectures import Config
 from .attention import Attention
+from .config import Config
 from .deltanet import DeltaNet
 from .errors import EngineError
 from .feed_forward import Experts, FeedForward, SharedExpert
@@ -22,7 +22,7 @@ def assemble(file: GGUFFile, config: Config) -> tuple[Transformer, MultiTokenBlo
     transformer = builder.transformer()
     mtp = builder.mtp(transformer)
     spare = range(config.layers + bool(mtp), config.count("block_count"))  # drafting uses one block at most
-    builder.tensors.check_all_taken(lambda name: any(name.startswith(f"blk.{layer}.") for layer in spare))
+    builder.tensors.check_all_taken(spare=tuple(f"blk.{layer}." for layer in spare))
     return transformer, mtp
 
 
@@ -46,7 +46,7 @@ class _Builder:
 
     def transformer(self) -> Transformer:
         config, tensors, W = self.config, self.tensors, self.config.width
-        table = tensors.matrix("token_embd", None, W)
+        table = tensors.matrix("token_embd", None, W, may_have_bias=False)
         return Transformer(
             token_embd=table,
             blocks=[self.block(layer) for layer in range(config.layers)],
@@ -78,6 +78,8 @@ class _Builder:
         factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1))
         magnitude = config.number("rope.scaling.attn_factor", 1)
         if scaling == "yarn":
+            if base <= 1:
+                raise EngineError(f"YaRN needs a rope.freq_base above 1, and this file's is {base:g}.")
             trained = config.count("rope.scaling.original_context_length", config.context)
             fast, slow = (
                 config.number("rope.scaling.yarn_beta_fast", 32),
@@ -88,7 +90,7 @@ class _Builder:
         elif scaling in ("linear", "none"):
             speeds = frequencies(size, base) / (factor if scaling == "linear" else 1)
         else:
-            raise EngineError(f"RoPE scaling {scaling!r} is not supported. These are: none, linear, yarn.")
+            raise EngineError(f"The rope.scaling.type {scaling!r:.80} is not supported. These are: none, linear, yarn.")
         if "rope_freqs" in self.tensors:  # Llama 3 slows each pair by a factor of its own
             speeds = speeds / self.tensors.vector("rope_freqs", size // 2)
         return Rotary(speeds, self.options.adjacent_pairs, magnitude)
@@ -121,6 +123,8 @@ class _Builder:
         V, VB = config.count("ssm.time_step_rank"), config.count("ssm.inner_size")
         if VB % V:
             raise EngineError(f"The file's ssm.inner_size ({VB}) doesn't divide among its {V} value heads.")
+        if V % J:
+            raise EngineError(f"The file's {V} value heads don't divide among its ssm.group_count ({J}) key heads.")
         C, L = 2 * J * A + VB, config.count("ssm.conv_kernel")
         qkv, gate = tensors.parts(prefix, "attn_qkv_gate", {"attn_qkv": C, "attn_gate": VB}, W)
         beta, alpha = tensors.parts(prefix, "ssm_beta_alpha", {"ssm_beta": V, "ssm_alpha": V}, W)
@@ -166,7 +170,9 @@ class _Builder:
             return None
 
         def own_or(name: str, shared: Matrix) -> Matrix:
-            return tensors.matrix(prefix + name, shared.outputs, W) if prefix + name in tensors else shared
+            if prefix + name not in tensors:
+                return shared
+            return tensors.matrix(prefix + name, shared.outputs, W, may_have_bias=name != "embed_tokens")
 
         head_norm = prefix + "shared_head_norm"
         return MultiTokenBlock(

@@ -23,7 +23,7 @@ from .architectures import ARCHITECTURES
 from .calibration_bench import Bench, Surroundings
 from .errors import EngineError
 from .kernels import reference
-from .model import Model, _thread_count
+from .model import Model, _thread_count, kernel_set_name
 from .seam import KERNEL_LOCK
 from .timing import Watch, is_quiet
 
@@ -48,9 +48,7 @@ def calibrated(subject: Model | Trace, *, afresh: bool = False) -> LocalMachine:
 def calibrate(
     shapes: list[ModelShape], kernels: str, threads: int | None, cache_format: str | None = None, afresh: bool = False
 ) -> LocalMachine:
-    if kernels not in ("fast", "reference"):
-        raise EngineError(f"The kernels are 'fast' or 'reference', not {kernels!r}.")
-    threads = _thread_count(threads)
+    kernels, threads = kernel_set_name(kernels), _thread_count(threads)
     if cache_format not in ("F16", "F32"):
         cache_format = "F16" if kernels == "fast" else "F32"
     wanted = list(dict.fromkeys(_runnable(each) for shape in shapes for each in benchmarks_for(shape, cache_format)))
@@ -120,9 +118,10 @@ def read_stored(path: Path, fingerprint: str) -> dict[str, Any] | None:
         stored = json.loads(path.read_bytes())
         memories = [Memory(**each) for each in stored["memory"].values()]
         lists = [Point(*point) for points in stored["timings"].values() for point in points or [()]]
-        lists += [numbers for each in memories for numbers in (*each[:2], [each.plain_rate], *each[3:])]
+        lists += [numbers for each in memories for numbers in (*each[:2], [each.plain_rate], *filter(None, each[3:]))]
         sound = all(numbers and all(0 < number < math.inf for number in numbers) for numbers in lists)
-        sound &= all([len(each.rates), *map(len, each[3:])] == [len(each.working_sets), 2, 2] for each in memories)
+        sound &= all(len(each.rates) == len(each.working_sets) for each in memories)
+        sound &= all([*map(len, each[3:])] in ([2, 2, 2, 2, 2], [2, 2, 0, 0, 0]) for each in memories)
         sound &= isinstance(stored["busy"], bool)
         if sound and (stored["version"], stored["fingerprint"]) == (VERSION, fingerprint):
             return stored
@@ -141,7 +140,11 @@ def processor_name() -> str:
 def _fingerprint() -> str:
     """Timings hold for one processor and one version of the code that was timed."""
     here = Path(__file__).parent
-    sources = sorted([*here.glob("kernels/**/*.py"), *here.glob("calibration_*.py"), here / "seam.py"])
-    settings = [os.environ.get(name) for name in ("CUTAWAY_SIMD", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
+    sources = sorted(
+        [*here.glob("kernels/**/*.py"), *here.glob("calibration_*.py"), here / "seam.py", here / "taping.py"]
+    )
+    settings = [
+        os.environ.get(name) for name in ("CUTAWAY_SIMD", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "CUTAWAY_TAPE")
+    ]
     facts = [processor_name(), os.cpu_count(), platform.python_version(), np.__version__, *settings]
     return hashlib.sha256(b"".join([repr(facts).encode(), *(path.read_bytes() for path in sources)])).hexdigest()[:16]

@@ -24,6 +24,7 @@ from .calibration_probes import MATRICES, Operands, Probe, Workshop, matrix_shap
 from .kernels.operands import Matrix
 from .recorder import Recorder
 from .seam import Seam
+from .taping import Tapes
 from .transformer import Block
 
 MEGABYTE = 2**20
@@ -104,16 +105,18 @@ class Bench:
 
         rates = _medians(lambda: [rate(self.ballast[:count]) for count in counts], 0.05 if self.slow else 0.4)
 
-        def python(tokens: int, size: int, count: int, laps: int) -> float:
+        def layers(size: int, count: int, laps: int) -> list[Block]:
             format, _, mixture = self.surroundings
             if self.slow:
                 size, count, laps = min(size, MEGABYTE), 1, 2
-            blocks = self.workshop.layers(count, format, size, mixture, group, head_size)
-            return self._python(blocks * laps, tokens, cache_format)
+            return self.workshop.layers(count, format, size, mixture, group, head_size) * laps
 
-        prefill = python(32, 0, 1, 6), python(128, 4 * MEGABYTE, 6, 1)
-        decode = python(1, 0, 1, 6), python(1, self.surroundings.layer_megabytes * MEGABYTE, 6, 4)
-        return Memory([count * size for count in counts], rates, self._plain_rate(), prefill, decode)
+        small, large = layers(0, 1, 6), layers(self.surroundings.layer_megabytes * MEGABYTE, 6, 4)
+        prefill = self._python(small, 32, cache_format), self._python(layers(4 * MEGABYTE, 6, 1), 128, cache_format)
+        decode = [self._python(each, 1, cache_format) for each in (small, large)]
+        taped = [self._taped(each, cache_format) for each in (small, large) if hasattr(self.kernels, "Tape")]
+        sizes = [count * size for count in counts]
+        return Memory(sizes, rates, self._plain_rate(), prefill, decode, *zip(*taped, strict=True))
 
     def _plain_rate(self) -> float:
         """What memory delivers to a loop that only reads. It shows when a kernel is not what memory is waiting for."""
@@ -139,6 +142,28 @@ class Bench:
 
         gaps = _medians(one_pass, 0.05)  # one before each operation, and one at the end
         return sum(gaps) / (len(gaps) - 1)
+
+    def _taped(self, blocks: list[Block], cache_format: str) -> list[float]:
+        """The same layers with a tape: the three costs that trace.local.Memory describes."""
+        run, x = Seam(self.kernels, self.threads, Recorder()), self.workshop.floats(1, len(blocks[0].attn_norm))
+        states = [block.mixer.new_state(cache_format) for block in blocks]
+
+        def forward(ids: np.ndarray) -> list[np.ndarray]:
+            return [block(run, x, state) for block, state in zip(blocks, states, strict=True)][-1:]
+
+        def one_pass(tapes: Tapes) -> tuple[float, np.ndarray]:
+            index = len(run.recorder.passes)
+            with run.one_pass(Pass(index, "decode", index, 1, 0), size=1):
+                tapes(forward, np.zeros(1, np.int32), index, states, 1)
+            inside = run.recorder.trace(index).table["seconds"]
+            return max(run.recorder.passes[index].seconds - inside.sum(), 1e-9), inside
+
+        def one_round() -> list[float]:
+            tapes = Tapes(run, blocks)
+            (writing, _), _, (playing, inside) = (one_pass(tapes) for _ in range(3))
+            return [writing / len(inside), playing, max(np.quantile(inside, 0.2), 1e-9)]
+
+        return _medians(one_round, 0.05)
 
     def time(self, benchmarks: Sequence[Benchmark], seconds: float) -> dict[Benchmark, list[Point]]:
         """Time some benchmarks by turns, as a pass would run them."""

@@ -11,6 +11,7 @@ from ..trace import Trace
 from .assembly import matrices
 from .capture import Watcher
 from .errors import EngineError
+from .faults import first_fault
 from .generation import Generation
 from .kernels.operands import Matrix
 from .sampling import largest
@@ -114,6 +115,9 @@ def model_difference(first: Model, second: Model, ids: list[int], prompt_length:
     for start in range(0, len(ids), _CHUNK):
         chunk = ids[start : start + _CHUNK]
         one, other = (session.feed(chunk, "prefill", logits=len(chunk)) for session in sessions)
+        for session, logits in zip(sessions, (one, other), strict=True):
+            if not np.isfinite(logits).all():
+                raise first_fault(session)
         kl += divergence(one, other).tolist()
         same += (one.argmax(axis=1) == other.argmax(axis=1)).tolist()
         if 0 <= (row := prompt_length - 1 - start) < len(chunk):

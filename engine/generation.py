@@ -11,6 +11,7 @@ import numpy as np
 
 from ..trace import Round, Trace
 from .errors import EngineError
+from .faults import first_fault
 from .kernels.operands import UNDO
 from .sampling import Sampling
 from .session import Session
@@ -38,9 +39,9 @@ def make_drafter(draft: Model | str | None, session: Session) -> Drafter | None:
         return None
     if not session.use_cache:
         raise EngineError("Speculation needs the cache. Leave out the draft, or switch the cache back on.")
-    if draft == "ngram":
+    if str(draft).lower() == "ngram":
         return NgramDrafter()
-    if draft == "mtp":
+    if str(draft).lower() == "mtp":
         return MtpDrafter(session)
     if isinstance(draft, str):
         draft = load(draft, session.model.kernels, threads=session.model.threads)
@@ -77,9 +78,10 @@ class Generation:
         self.prompt_ids = session.model.check_ids(prompt_ids)
         self.sampling = sampling or Sampling()
         self.judge = judge  # the exercises put a learner's rule here
+        self.dictated: Sequence[int] = ()  # the answer's start, if it is not the model's to choose. No drafter is told.
         self.ids: list[int] = []
         self.text = ""
-        self.stop_reason: Literal["end", "length", "context"] | None = None
+        self.stop_reason: Literal["end", "length", "context", "interrupted"] | None = None
         self._max_tokens, self._checkpoint_at = max_tokens, checkpoint_at
         self._limit = min(len(self.prompt_ids) + max_tokens, session.model.context + 1)
         self._stop_ids = frozenset() if ignore_end else session.model.tokenizer.stop_ids
@@ -123,11 +125,18 @@ class Generation:
         tokens: list[Token] = []
         pass_index = len(self._recorder.passes) - 1
         for row, guess in zip(logits, [*guesses, None], strict=True):
-            candidates = self.sampling.candidates(row, text + [token.id for token in tokens] if tokens else text)
-            if guess is None:
-                chosen, origin = candidates.draw(self._rng), "bonus" if guesses else "sampled"
+            history = text + [token.id for token in tokens] if tokens else text
+            if self.session.run.hooks and not np.isfinite(row.max()):  # a hook may rule tokens out with minus infinity
+                raise first_fault(self.session)
+            if dictated := self.dictated[len(history) - len(self.prompt_ids) :]:
+                chosen = dictated[0]
+            elif guess is None:
+                chosen = self.sampling.choose(row, history, self._rng)
             else:
-                chosen = self.judge(guess, candidates, self._rng)
+                chosen = self.judge(guess, self.sampling.candidates(row, history), self._rng)
+            if guess is None:
+                origin = "bonus" if guesses else "sampled"
+            else:
                 origin = "accepted" if chosen == guess.token else "corrected"
             tokens.append(Token(chosen, "", row, pass_index, origin))
             if origin != "accepted":

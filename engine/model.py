@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import shlex
 from collections.abc import Sequence
 from functools import cached_property
 from time import perf_counter
@@ -12,14 +13,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import weights
-from .architectures import Config
+from ..trace.free_memory import free_memory
+from ..weights.store import model_name
 from .assembly import assemble, matrices
+from .config import Config
 from .errors import EngineError
 from .generation import Generation, make_drafter
 from .kernels.operands import Matrix
 from .sampling import Sampling
 from .seam import KERNEL_LOCK
 from .session import Session
+from .tensors import PASSENGERS
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -27,15 +31,19 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | np.ndarray
 
+_BESIDES_WEIGHTS = 150 * 2**20  # bytes, for the compiler and a short text
+
 
 def load(name_or_path: str | os.PathLike[str], kernels: str = "fast", *, threads: int | None = None) -> Model:
     """Open a GGUF file or a catalogue model. `kernels` is "fast" (numba) or "reference" (numpy)."""
-    if kernels not in ("fast", "reference"):
-        raise EngineError(f"The kernels are 'fast' or 'reference', not {kernels!r}.")
-    threads = _thread_count(threads)
-    path = weights.resolve(name_or_path)
-    name = path.stem if os.path.exists(name_or_path) else str(name_or_path)
-    return Model(name, weights.open_gguf(path), kernels, threads)
+    kernels, threads = kernel_set_name(kernels), _thread_count(threads)
+    return Model(model_name(name_or_path), weights.open_gguf(weights.resolve(name_or_path)), kernels, threads)
+
+
+def kernel_set_name(asked: str) -> str:
+    if str(asked).lower() not in ("fast", "reference"):
+        raise EngineError(f"The kernels are 'fast' or 'reference', not {asked!r}.")
+    return asked.lower()
 
 
 def _thread_count(asked: int | None) -> int:
@@ -58,6 +66,7 @@ class Model:
         started = perf_counter()
         self.name, self.file, self.kernels, self.threads = name, file, kernels, threads
         self.config = Config(file.metadata)
+        self._check_memory()
         self.transformer, self.mtp = assemble(file, self.config)
         self.layers, self.context = self.config.layers, self.config.context
         self.vocabulary = self.transformer.output.outputs
@@ -69,6 +78,18 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.config.name}, {self.layers} layers, {self.kernels} kernels)"
 
+    def _check_memory(self) -> None:
+        """Past this point, the system would kill the process without a word."""
+        sizes = {name: tensor.nbytes for name, tensor in self.file.tensors.items() if not name.startswith(PASSENGERS)}
+        if "output.weight" in sizes:  # then the embedding table is only looked up, where it lies in the file
+            sizes.pop("token_embd.weight", None)
+        if (needed := sum(sizes.values()) + _BESIDES_WEIGHTS) > (free := free_memory()):
+            raise EngineError(
+                f"{self.name} needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. Close other "
+                f"programs or take a smaller file. `cutaway estimate -m {shlex.quote(str(self.file.path))}` shows "
+                "what it would cost, without loading it."
+            )
+
     def _pack(self) -> None:
         from .kernels import fast
 
@@ -77,6 +98,7 @@ class Model:
         with KERNEL_LOCK:
             fast.use_threads(self.threads)
             fast.pack(list(multiplied), lambda matrix: self.file.tensors[matrix.name].release())
+            fast.compile_player()
         self._try_out()  # compile now, so that no operation's time includes it
 
     def _try_out(self) -> set[str]:
@@ -85,13 +107,14 @@ class Model:
             (type(block.mixer), *(matrix.format for _, matrix in matrices(block))): layer
             for layer, block in enumerate(self.transformer.blocks)
         }
-        session = Session(self, skip_layers=set(range(self.layers)) - set(sorts.values()))
-        drafter = make_drafter("mtp", session) if self.mtp else None
-        session.feed([0])
-        if drafter:
-            drafter.prepare([0])
-            next(drafter.guesses([0, 0], Sampling(), np.random.default_rng(0)))
-        return set(session.run.recorder.trace().column("name").tolist())
+        session, ids = Session(self), np.zeros(1, np.int32)
+        run, skipped = session.run, set(range(self.layers)) - set(sorts.values())
+        with session.one_pass("prefill", 0, [0], 1), np.errstate(all="ignore"):
+            stream = self.transformer(run, ids, session.states, skipped)
+            self.transformer.predict(run, stream)
+            if mtp := self.mtp:
+                mtp.predict(run, mtp(run, ids, stream, mtp.block.mixer.new_state(session.cache_format), True))
+        return set(run.recorder.trace().column("name").tolist())
 
     @cached_property
     def operations(self) -> set[str]:

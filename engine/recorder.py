@@ -17,7 +17,8 @@ from ..trace.record import ROW
 from .counting import Count
 
 ModelRole = Literal["target", "draft", "mtp"]
-Counted = tuple[int, str, int, Count]  # an operation's place in its pass, name, layer and count
+Place = tuple[int, str, int]  # an operation's number in its pass, name and layer
+Counted = tuple[Sequence[Place], Count]  # a count, and the operations that it holds for
 
 _COUNTS = struct.Struct("<4xhBBiiiqqqqq")  # trace.record.ROW, without its pass and times
 _NAME_INDEX = {name: index for index, name in enumerate(NAMES)}
@@ -33,7 +34,7 @@ class _Notes(NamedTuple):
 
     rows: bytearray  # the counts of the first pass of its size
     counted: Sequence[Counted]  # those that may differ from them
-    clock: array[float]
+    clock: array[int]
     origin: float
 
 
@@ -54,11 +55,17 @@ class Recorder:
             self.origin = perf_counter()
         return perf_counter() - self.origin
 
+    def afresh(self) -> Recorder:
+        """An empty record that still knows the counts for each size of pass."""
+        other = Recorder()
+        other._by_size, other._formats = self._by_size, self._formats
+        return other
+
     def has_counted(self, size: Hashable) -> bool:
         return size in self._by_size
 
-    def add_pass(self, finished: Pass, counted: Sequence[Counted], clock: array[float], size: Hashable = None) -> None:
-        """Keep a pass. `clock` has each operation's start and end; counts that are left out are as last time."""
+    def add_pass(self, finished: Pass, counted: Sequence[Counted], clock: array[int], size: Hashable = None) -> None:
+        """Keep a pass. `clock` has each operation's start and end in nanoseconds. Counts left out are as before."""
         if size in self._by_size:
             rows = self._by_size[size]
         else:
@@ -69,8 +76,9 @@ class Recorder:
         self.passes.append(finished)
 
     def _fill(self, rows: bytearray, counted: Sequence[Counted]) -> bytearray:
-        for place, name, layer, (format, *numbers) in counted:
-            _COUNTS.pack_into(rows, place * ROW.itemsize, layer, _NAME_INDEX[name], self._formats[format], *numbers)
+        for places, (format, *numbers) in counted:
+            for row, name, layer in places:
+                _COUNTS.pack_into(rows, row * ROW.itemsize, layer, _NAME_INDEX[name], self._formats[format], *numbers)
         return rows
 
     def _table(self, index: int) -> bytearray:
@@ -79,9 +87,9 @@ class Recorder:
         if isinstance(notes, bytearray):
             return notes
         rows = self._fill(notes.rows.copy(), notes.counted)
-        table, times = np.frombuffer(rows, ROW), np.array(notes.clock)
+        table, times = np.frombuffer(rows, ROW), np.array(notes.clock, np.int64)
         table["pass_index"] = self.passes[index].index
-        table["start"], table["seconds"] = times[::2] - notes.origin, times[1::2] - times[::2]
+        table["start"], table["seconds"] = times[::2] / 1e9 - notes.origin, (times[1::2] - times[::2]) / 1e9
         self._tables[index] = rows
         return rows
 

@@ -12,15 +12,17 @@ class Rotary:
         self.frequencies = frequencies
         self.adjacent = adjacent  # a pair is two neighbours, or else one value from each half
         self.magnitude = magnitude
-        self._latest: tuple[tuple[int, int], tuple[np.ndarray, np.ndarray]] | None = None
+        self._covered, self._table = range(0), np.empty((2, 0, len(frequencies)), np.float32)
 
     def angles(self, position: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The cosines and sines [count, pairs] for tokens from `position` on."""
-        if self._latest is None or self._latest[0] != (position, count):  # every layer of a pass asks for the same
-            angles = np.arange(position, position + count)[:, None] * self.frequencies
-            cos, sin = self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
-            self._latest = (position, count), (cos.astype(np.float32), sin.astype(np.float32))
-        return self._latest[1]
+        if position not in self._covered or position + count > self._covered.stop:
+            covered = range(position, position + count + 64)  # enough for the next few passes too
+            angles = np.array(covered)[:, None] * self.frequencies
+            table = (self.magnitude * np.array([np.cos(angles), np.sin(angles)])).astype(np.float32)
+            self._covered, self._table = covered, table
+        rows = slice(position - self._covered.start, position - self._covered.start + count)
+        return self._table[0, rows], self._table[1, rows]
 
 
 def frequencies(dimensions: int, base: float) -> np.ndarray:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from .errors import EngineError
+
+_LARGE = 4096  # tokens, above which a sort or a running total is worth avoiding
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Candidates:
 
 def draw(weights: np.ndarray, rng: np.random.Generator) -> int:
     """A place, chosen in proportion to its weight."""
-    if len(weights) > 4096:  # a running total is slow, so choose a run of places first, then a place in it
+    if len(weights) > _LARGE:  # a running total is slow, so choose a run of places first, then a place in it
         first = 512 * draw(np.add.reduceat(weights, np.arange(0, len(weights), 512)), rng)
         return first + draw(weights[first : first + 512], rng)
     totals = np.cumsum(weights, dtype=np.float64)
@@ -93,6 +95,24 @@ def top_p(candidates: Candidates, p: float) -> Candidates:
     above = np.flatnonzero(probabilities > descending[count - 1])
     tied = np.flatnonzero(probabilities == descending[count - 1])
     return candidates.keep(np.concatenate([above, tied])[:count])
+
+
+def draw_within_top_p(candidates: Candidates, p: float, rng: np.random.Generator) -> int:
+    """The same as a draw after `top_p`, without sorting: draw from all, and again if the likelier tokens reach p."""
+    weights = candidates.weights
+    total = weights.sum()
+    while True:
+        place = draw(weights, rng)
+        weight, before, after = weights[place], weights[:place], weights[place:]  # a tie goes to the earlier token
+        if (
+            weight > (1 - p) * total
+            or _sum_where(before, before >= weight) + _sum_where(after, after > weight) < p * total
+        ):
+            return int(candidates.ids[place])
+
+
+def _sum_where(values: np.ndarray, wanted: np.ndarray) -> float:
+    return np.einsum("i,i", values, wanted)  # several times as fast as picking them out
 
 
 def min_p(candidates: Candidates, share: float) -> Candidates:
@@ -154,3 +174,9 @@ class Sampling:
             candidates = top_k(candidates, int(self.top_k))
         *_, (_, last) = self._stages(candidates, history)
         return last
+
+    def choose(self, logits: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
+        """A token from that distribution."""
+        if 0.5 <= self.top_p < 1 and not (self.top_k or self.min_p) and len(logits) > _LARGE:
+            return draw_within_top_p(replace(self, top_p=1).candidates(logits, history), self.top_p, rng)
+        return self.candidates(logits, history).draw(rng)

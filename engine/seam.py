@@ -4,17 +4,18 @@ import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from time import perf_counter
+from time import perf_counter_ns
 from types import ModuleType
 from typing import Any, TypeVar, TypeVarTuple
+
+import numpy as np
 
 from ..trace import Operation, Pass, Routing
 from ..trace.names import KIND_OF, KINDS, NO_LAYER
 from . import counting
 from .hooks import Hook, Site, Step, hooked_kernel
 from .kernels import reference
-from .recorder import Counted, Recorder
+from .recorder import Counted, Place, Recorder
 
 Operands = TypeVarTuple("Operands")
 Result = TypeVar("Result")
@@ -33,6 +34,7 @@ class Seam:
     ) -> None:
         self.kernels, self.threads, self.recorder, self.hooks, self.record = kernels, threads, recorder, hooks, record
         self.layer = NO_LAYER
+        self._listener: Callable[..., None] | None = None
         self._twins = {
             getattr(reference, kind): (getattr(kernels, kind), getattr(counting, kind))
             for kind in KINDS
@@ -53,33 +55,57 @@ class Seam:
             size = size if self.record and not self.hooks else None
             self._to_count = counting.varying(planned.tokens) if self.recorder.has_counted(size) else self._counts
             self._counted: list[Counted] = []
-            self._clock = array("d")  # each operation's start and end
-            self._stamp = self._clock.append
+            self._clock = array("q")  # each operation's start and end, in nanoseconds
             start = self.recorder.now()
-            self._pass, self._paused, self.layer = planned, 0.0, NO_LAYER
+            self._pass, self._paused, self.layer, self.tape = planned, 0, NO_LAYER, ""
             yield
-            self.recorder.add_pass(planned, self._counted, self._clock, size)
-            self.recorder.origin += self._paused
-            self.recorder.passes[-1] = replace(planned, start=start, seconds=self.recorder.now() - start)
+            seconds = self.recorder.now() - start - self._paused / 1e9
+            finished = Pass(**vars(planned) | {"start": start, "seconds": seconds, "tape": self.tape})
+            self.recorder.add_pass(finished, self._counted, self._clock, size)
+            self.recorder.origin += self._paused / 1e9
 
     def __call__(self, name: str, plain: Callable[[*Operands], Result], *operands: *Operands) -> Result:
         kernel, count = self._twins[plain]
         if self.hooks:
             return self._with_hooks(name, kernel, count, operands)
-        if not self.record:
-            return kernel(*operands)
-        self._stamp(perf_counter())
+        start = perf_counter_ns()
         result = kernel(*operands)
-        self._stamp(perf_counter())
-        if count in self._to_count:
-            self._keep(name, count(*operands), result)
+        if self.record:
+            self._clock.extend((start, perf_counter_ns()))
+            if count in self._to_count:
+                self._keep_latest(name, count(*operands), result)
+        if self._listener:
+            self._listener(name, count, operands, result)
         return result
 
-    def _keep(self, name: str, count: counting.Count, result: Any) -> None:
-        self._counted.append((len(self._clock) // 2 - 1, name, self.layer, count))
+    def _keep_latest(self, name: str, count: counting.Count, result: Any) -> None:
+        self.keep([(len(self._clock) // 2 - 1, name, self.layer)], count)
         if name == "router":
-            shares, experts = result
-            self.recorder.routing[self._pass.index, self.layer] = Routing(experts, shares)
+            self.keep_route(self.layer, *result)
+
+    def keep(self, places: Sequence[Place], count: counting.Count) -> None:
+        self._counted.append((places, count))
+
+    def keep_route(self, layer: int, shares: np.ndarray, experts: np.ndarray) -> None:
+        self.recorder.routing[self._pass.index, layer] = Routing(experts, shares)
+
+    # A tape (taping.py) listens to one pass, and then runs and times later ones itself.
+
+    @contextmanager
+    def telling(self, listener: Callable[..., None]) -> Iterator[None]:
+        self._listener, self.tape = listener, "written"
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    def has_counted(self) -> bool:
+        """Whether this pass needs only its varying operations counted."""
+        return not self.record or self._to_count is not self._counts
+
+    def add_times(self, starts_and_ends: memoryview) -> None:
+        self.tape = "played"
+        self._clock.frombytes(starts_and_ends.tobytes())
 
     def _with_hooks(self, name: str, kernel: Callable[..., Any], count: Callable[..., Any], operands: tuple) -> Any:
         current = self._pass
@@ -89,17 +115,17 @@ class Seam:
             return operands[0]
         if any(hook.replace or hook.kernel for hook in hooks):
             kernel = hooked_kernel(kernel, hooks, site)
-        start = perf_counter()
+        start = perf_counter_ns()
         result = kernel(*operands)
-        end = perf_counter()
+        end = perf_counter_ns()
         self._clock.extend((start - self._paused, end - self._paused))
         counted = count(*operands)
-        self._keep(name, counted, result)
+        self._keep_latest(name, counted, result)
         if looks := [hook.look for hook in hooks if hook.look]:
-            times = (start - self._paused - self.recorder.origin, end - start)
+            times = ((start - self._paused) / 1e9 - self.recorder.origin, (end - start) / 1e9)
             fields = (current.index, current.phase, self.layer, name, KIND_OF[name], *counted, *times)
             step = Step(site, Operation._make(fields), operands, result, hooks)
             for look in looks:
                 look(step)
-            self._paused += perf_counter() - end  # the record's clock stands still while someone looks
+            self._paused += perf_counter_ns() - end  # the record's clock stands still while someone looks
         return result

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ..trace import Pass
 from .deltanet import DeltaNet, DeltaState
 from .errors import EngineError
+from .faults import first_fault
 from .hooks import Hook, check_hooks
 from .kernels.operands import KVCache
 from .recorder import ModelRole, Recorder
 from .seam import Seam
+from .taping import Tapes
 from .transformer import LayerState
 
 if TYPE_CHECKING:
@@ -60,8 +62,10 @@ class Session:
         self.model, self.chunk, self.skip_layers, self.use_cache = model, chunk, frozenset(skip_layers), use_cache
         self.role: ModelRole = "target"
         self.run = Seam(model.kernel_set, model.threads, Recorder(), tuple(hooks), record)
+        self._tapes = Tapes(self.run, model.transformer.blocks)
         self.streams: list[np.ndarray] | None = None  # each token's last residual stream, if a drafter wants them
         self.reset()
+        self._deltanet_layers = [layer for layer, state in enumerate(self.states) if isinstance(state, DeltaState)]
 
     def reset(self) -> None:
         """Forget every token."""
@@ -72,7 +76,7 @@ class Session:
             self.streams.clear()
 
     def record_afresh(self) -> None:
-        self.run.recorder = Recorder()
+        self.run.recorder = self.run.recorder.afresh()
 
     def one_pass(
         self,
@@ -92,24 +96,34 @@ class Session:
         Tentative tokens are ones that `rewind` may be asked to take back.
         """
         ids = self.model.check_ids(ids, after=len(self.ids))
-        transformer = self.model.transformer
-        for state in self.states:
-            if isinstance(state, DeltaState):
-                state.undo = (state.undo or []) if tentative else None
+        if not 0 <= logits <= len(ids):
+            raise EngineError(f"A pass of {len(ids)} tokens has logits for 0 to {len(ids)} of them, not {logits}.")
+        for layer in self._deltanet_layers:
+            state = cast(DeltaState, self.states[layer])
+            state.undo = (state.undo or []) if tentative else None
+        transformer, size = self.model.transformer, (self.role, len(ids), logits, self.skip_layers)
+
+        def forward(ids: np.ndarray) -> list[np.ndarray]:
+            stream = transformer(self.run, ids, self.states, self.skip_layers)
+            return [stream, transformer.predict(self.run, stream[-logits:])] if logits else [stream]
+
+        # A tape pays only if passes like this one will follow. It has no hooks, and keeps nothing for DeltaNet's undo.
+        in_python = phase == "prefill" or self.run.hooks or self.skip_layers or (tentative and self._deltanet_layers)
         try:
-            with self.one_pass(phase, len(self.ids), ids, logits, size=(self.role, len(ids), logits, self.skip_layers)):
-                stream = transformer(self.run, np.array(ids, np.int32), self.states, self.skip_layers)
-                if logits:
-                    scores = transformer.predict(self.run, stream[-logits:])
-                else:
-                    scores = np.empty((0, self.model.vocabulary), np.float32)
+            with self.one_pass(phase, len(self.ids), ids, logits, size=size):
+                given = np.array(ids, np.int32)
+                results = forward(given) if in_python else self._tapes(forward, given, len(self.ids), self.states, size)
         except BaseException:
             self.reset()  # some layers have seen the tokens and some have not
             raise
         self.ids += ids
         if self.streams is not None:
-            self.streams.extend(stream)
-        return scores
+            self.streams.extend(results[0])
+        if not logits:
+            return np.empty((0, self.model.vocabulary), np.float32)
+        if not self.run.hooks and not np.isfinite(results[1]).all():  # whoever set a hook may be looking for these
+            raise first_fault(self)
+        return results[1]
 
     def read(self, ids: Sequence[int], phase: str = "prefill", logits: int = 1, checkpoint_at: int = 0) -> np.ndarray:
         """Make `ids` the whole text, running in chunks only what the cache lacks. Returns logits as `feed` does.

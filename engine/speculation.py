@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from .errors import EngineError
+from .faults import first_fault
 from .sampling import Candidates, Sampling, draw
 from .session import Session, common_prefix
 
@@ -171,6 +172,8 @@ class MtpDrafter:
         logits, hidden = self._catch_up("draft", text)
         guessed: list[int] = []
         while True:
+            if not np.isfinite(logits.max()):
+                raise first_fault(self.target, lambda again: next(MtpDrafter(again).guesses(text, sampling, rng)))
             yield (guess := _guess_from(logits[0], text + guessed, sampling, rng))
             guessed.append(guess.token)
             logits, hidden = self._pass("draft", [guess.token], hidden, from_model=False)

@@ -1,7 +1,6 @@
 """Takes weights out of a GGUF file by name: checks each shape, and splits fused tensors into their parts."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from .errors import EngineError
 from .kernels.operands import Matrix
 
 # Vision and audio encoders, and the draft head of older Ollama files, ride along unused.
-_PASSENGERS = ("v.", "a.", "mm.", "mtp.")
+PASSENGERS = ("v.", "a.", "mm.", "mtp.")
 
 
 class Tensors:
@@ -43,11 +42,13 @@ class Tensors:
     def vector(self, name: str, size: int) -> np.ndarray:
         return self.array(f"{name}.weight", shape=(size,))
 
-    def matrix(self, name: str, outputs: int | None, inputs: int, experts: int | None = None) -> Matrix:
+    def matrix(
+        self, name: str, outputs: int | None, inputs: int, experts: int | None = None, may_have_bias: bool = True
+    ) -> Matrix:
         stack = () if experts is None else (experts,)
         tensor = self._take(f"{name}.weight", (*stack, outputs, inputs))
         outputs = tensor.size // math.prod((*stack, inputs))
-        has_bias = not stack and f"{name}.bias" in self._tensors
+        has_bias = may_have_bias and not stack and f"{name}.bias" in self._tensors
         bias = self.array(f"{name}.bias", shape=(outputs,)) if has_bias else None
         stored = tensor.data.reshape(*stack, outputs, -1)
         return Matrix(tensor.name, tensor.format, (*stack, outputs, inputs), stored, bias)
@@ -62,10 +63,10 @@ class Tensors:
         ends = np.cumsum(list(outputs.values())).tolist()
         return [_rows(whole, end - rows, end) for rows, end in zip(outputs.values(), ends, strict=True)]
 
-    def check_all_taken(self, is_spare: Callable[[str], bool]) -> None:
+    def check_all_taken(self, spare: tuple[str, ...]) -> None:
         """A tensor that nothing uses means arithmetic that is missing, and so answers that are quietly wrong."""
         for name in self._tensors:
-            if name not in self._taken and not name.startswith(_PASSENGERS) and not is_spare(name):
+            if name not in self._taken and not name.startswith(PASSENGERS + spare):
                 raise EngineError(f"The file has a tensor {name}, which this engine doesn't know how to use.")
 
 

@@ -11,19 +11,19 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import weights
+from .chat_template import render_template
 from .errors import EngineError
 from .pretokenizers import PRE_TOKENIZERS, pre_tokenizer
 from .subwords import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, ByteLevelBPE, SentencePiece, unspell
 
-if TYPE_CHECKING:
-    from .chat_template import ChatTemplate
-
+LONGEST_TEXT = 2**23  # characters: about two million tokens
 _SPECIAL = (UNKNOWN, CONTROL, USER_DEFINED)  # matched whole in text, and stored as they are written
 _FILLER = re.compile(r"\[PAD\d+\]")  # converters' names for rows that only round the embedding matrix up
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_NORMALISERS = ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.lowercase", "normalizer.strip_accents")
 # A file names one end token, but a model may end its turn with another.
 _END_OF_TURN = frozenset(
     {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"}
@@ -52,6 +52,8 @@ class Tokenizer:
         """The ids of a text. A special token's text, such as "<|im_end|>", becomes that token."""
         if not isinstance(text, str):
             raise EngineError(f"The text to encode must be a string, not {type(text).__name__}.")
+        if len(text) > LONGEST_TEXT:
+            raise EngineError(f"The text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it.")
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # what wasn't UTF-8 becomes U+FFFD
         if self._setting("normalizer.nfc"):
             text = unicodedata.normalize("NFC", text)
@@ -71,8 +73,12 @@ class Tokenizer:
         """The ids that ask a model something: one user's turn, or plain text if `raw` or there is no template."""
         if self.has_chat_template and not raw:
             return self.encode(self.render_chat([{"role": "user", "content": text}]))  # a template writes its own BOS
+        if not raw:
+            logging.getLogger("cutaway").info("This file has no chat template, so the model continues plain text.")
         rule = PRE_TOKENIZERS.get(str(self._setting("pre")))
         ids = self.encode(text, self._setting("add_bos_token", self._is_sentencepiece or (rule and rule.adds_bos)))
+        if self._setting("add_eos_token") and self._eos_id is not None:
+            ids.append(self._eos_id)
         return ids[1:] if ids[:2] == [self.bos_id] * 2 else ids
 
     @property
@@ -88,7 +94,7 @@ class Tokenizer:
         defaults = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         for name, id in (("bos_token", self.bos_id), ("eos_token", self._eos_id)):
             defaults[name] = "" if id is None else self.tokens[id]
-        return self._chat_template.render(defaults | variables)
+        return render_template(str(self._metadata["tokenizer.chat_template"]), defaults | variables)
 
     # Ids to text
 
@@ -163,6 +169,9 @@ class Tokenizer:
     def _subwords(self) -> ByteLevelBPE | SentencePiece:
         if not self.tokens:
             raise EngineError("This file has no vocabulary, so it takes only token ids. Use a file that has one.")
+        for key in _NORMALISERS:
+            if self._setting(key):
+                raise EngineError(f"This model sets tokenizer.ggml.{key}, which Cutaway lacks. Use another model.")
         if self._is_sentencepiece:
             return SentencePiece(self.tokens, self._list("scores", float, default=0.0), self._types)
         if (kind := self._setting("model")) != "gpt2":
@@ -177,12 +186,6 @@ class Tokenizer:
                 "This file doesn't name its pre-tokenizer, so some tokens may be wrong. A newer file of it would."
             )
         return ByteLevelBPE(self.tokens, self._list("merges", str), pre_tokenizer(str(name or "default")))
-
-    @cached_property
-    def _chat_template(self) -> "ChatTemplate":
-        from .chat_template import ChatTemplate  # Jinja is slow to import
-
-        return ChatTemplate(str(self._metadata["tokenizer.chat_template"]))
 
 
 class TextStream:

@@ -52,7 +52,7 @@ def limit_note(comparison: Comparison, phase: Phase) -> str:
         each = duration(phase.split.overhead / counted.operations)
         return (
             f"{opening} A pass is {plural(round(counted.operations / phase.passes), 'operation')}, so small that "
-            f"Python's {each} to call and record each one outweighs the work in it."
+            f"the fixed {each} for each, which is mostly Python's, outweighs the work in it."
             + f" {cached}"
             * _stays_in_cache(comparison)
         )

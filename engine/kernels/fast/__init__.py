@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..simd.processor import SIMD
+from ..simd.tape import Tape, compile_player
 from ..simd.threads import TEAM
 from .attention import attention, cache_write
 from .elementwise import expert_mix, geglu, residual, rms_norm, rope, scale, sigmoid, sigmoid_gate, swiglu, unit_norm
@@ -13,8 +14,10 @@ from .recurrent import convolution, decay, delta_rule
 
 __all__ = [
     "SIMD",
+    "Tape",
     "attention",
     "cache_write",
+    "compile_player",
     "convolution",
     "decay",
     "delta_rule",

@@ -16,6 +16,7 @@ from ..simd.compiler import kernel_family
 from ..simd.control import either, in_steps, loop, when
 from ..simd.instructions import LOG2_E, across, exp2, from_half, lane_sum, prefetch, to_half
 from ..simd.processor import FLOAT_TOKENS, LANES, TILE
+from ..simd.tape import advancing, fresh
 from ..simd.threads import BOARD, TEAM, in_parallel
 from ..simd.values import (
     Index,
@@ -32,12 +33,14 @@ from ..simd.values import (
     u16,
     where,
 )
+from .checks import expect, expect_alike, require
 from .elementwise import each_row
 
 SPAN = 512  # positions
 ROW = SPAN + 16  # of scores; rows a power of two apart would fight for one corner of the cache
 BUNDLE = 48  # queries that share a span while it is in the nearest caches
-MOST_PARTS = 8
+MOST_PARTS, STRETCH = 8, 1024  # each stretch of positions brings two more parts
+_NO_WINDOW = 2**40
 _LOWEST = -1e30  # stands for minus infinity, which would give NaN when subtracted from itself
 
 
@@ -76,7 +79,9 @@ def _cache_write(
 
 
 def cache_write(keys: np.ndarray, values: np.ndarray, cache: KVCache) -> None:
-    first = cache.reserve(len(keys))
+    expect(keys, len(keys), cache.heads, cache.head_size)
+    expect_alike(keys, values)
+    first = advancing(cache.reserve(len(keys)), range(cache.capacity - len(keys) + 1))
     _cache_write(cache.format)(BOARD, keys, values, cache.key_bytes, cache.value_bytes, first)
 
 
@@ -226,15 +231,18 @@ def _merge(progress: Pointer, parts: Index, D: int, output: Pointer) -> None:
 
 
 def attention(queries: np.ndarray, cache: KVCache, factor: float) -> np.ndarray:
-    tokens, heads, D = queries.shape
-    group, window = heads // cache.heads, cache.window or cache.length
+    expect(queries, *queries.shape[:2], cache.head_size)
+    (tokens, heads, D), window = queries.shape, cache.window or _NO_WINDOW
+    group, first_slot = heads // cache.heads, cache.length - tokens - cache.first
+    require(heads % cache.heads == 0, "as many query heads for each key-value head")
+    require(0 <= first_slot <= cache.capacity - tokens, "its tokens' keys and values to be in the cache")
     if TEAM.scratch_each < (needed := 4 * (FLOAT_TOKENS * ROW + BUNDLE * (2 * D + 2))):
         TEAM.reserve_scratch(needed)
     # The parts depend on the text alone, so that the number of threads never changes a result.
-    parts = min(2 + min(window, cache.length) // 1024 * 2, MOST_PARTS) if tokens * group <= BUNDLE else 1
-    spare = np.empty(tokens * heads * parts * (D + 2) if parts > 1 else 0, np.float32)
-    output = np.empty_like(queries)
-    first_slot = cache.length - tokens - cache.first
+    parts = min(2 + min(window, cache.length) // STRETCH * 2, MOST_PARTS) if tokens * group <= BUNDLE else 1
+    stretch_start = first_slot - cache.length % STRETCH
+    first_slot = advancing(first_slot, range(stretch_start, stretch_start + STRETCH))
+    spare, output = fresh(tokens * heads * parts * (D + 2) if parts > 1 else 0), fresh(queries.shape)
     _attention(cache.format, D, group)(
         BOARD, queries, cache.key_bytes, cache.value_bytes, first_slot, window, factor, parts, spare, output
     )

@@ -8,8 +8,10 @@ from ..simd.compiler import kernel, kernel_family
 from ..simd.control import in_steps, loop
 from ..simd.instructions import exp, lane_sum, square_root
 from ..simd.processor import LANES
+from ..simd.tape import fresh
 from ..simd.threads import BOARD, in_parallel
 from ..simd.values import Pointer, Value, ceil_divide, constant, f32, maximum, minimum, running_sum
+from .checks import expect, expect_alike, require
 
 Array = np.ndarray
 PIECE = 2**13  # values in one thread's helping: enough to repay sharing it out
@@ -48,7 +50,9 @@ def _rms_norm(board: Pointer, x: Pointer, weight: Pointer, epsilon: Value, y: Po
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
-    y = np.empty_like(x)
+    expect_alike(x)
+    expect(weight, x.shape[-1])
+    y = fresh(x.shape)
     _rms_norm(BOARD, x, weight, epsilon, y)
     return y
 
@@ -63,7 +67,8 @@ def _unit_norm(board: Pointer, x: Pointer, epsilon: Value, y: Pointer) -> None:
 
 
 def unit_norm(x: Array, epsilon: float) -> Array:
-    y = np.empty(x.shape, np.float32)
+    expect_alike(x)
+    y = fresh(x.shape)
     _unit_norm(BOARD, np.ascontiguousarray(x), epsilon, y)
     return y
 
@@ -75,7 +80,8 @@ def _residual(board: Pointer, stream: Pointer, update: Pointer, factor: Value, y
 
 
 def residual(stream: Array, update: Array, factor: float) -> Array:
-    y = np.empty_like(stream)
+    expect_alike(stream, update)
+    y = fresh(stream.shape)
     _residual(BOARD, stream, update, factor, y)
     return y
 
@@ -92,24 +98,25 @@ def _gated(board: Pointer, gate: Pointer, up: Pointer, y: Pointer, *, curve: str
             y[i] = times_sigmoid(g * u, (g + g * g * g * 0.044715) * (2 * 0.7978845608))
 
 
-def swiglu(gate: Array, up: Array) -> Array:
-    y = np.empty_like(up)
-    _gated("silu")(BOARD, gate, up, y)
+def _through_gate(curve: str, gate: Array, up: Array) -> Array:
+    expect_alike(gate, up)
+    y = fresh(up.shape)
+    _gated(curve)(BOARD, gate, up, y)
     return y
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    return _through_gate("silu", gate, up)
 
 
 def geglu(gate: Array, up: Array) -> Array:
-    y = np.empty_like(up)
-    _gated("gelu")(BOARD, gate, up, y)
-    return y
+    return _through_gate("gelu", gate, up)
 
 
 def sigmoid_gate(x: Array, gate: Array) -> Array:
-    if gate.shape != x.shape:  # one gate for each token
-        return x * sigmoid(gate)
-    y = np.empty_like(x)
-    _gated("sigmoid")(BOARD, gate, x, y)
-    return y
+    if gate.shape == x.shape:
+        return _through_gate("sigmoid", gate, x)
+    return expert_mix(x[:, None], sigmoid(gate))  # one gate for each token, which is a mix of one
 
 
 @kernel
@@ -119,13 +126,30 @@ def _sigmoid(x: Pointer, y: Pointer) -> None:
 
 
 def sigmoid(x: Array) -> Array:
-    y = np.empty_like(x)
+    expect_alike(x)
+    y = fresh(x.shape)
     _sigmoid(x, y)
     return y
 
 
+@kernel
+def _scale(board: Pointer, x: Pointer, factor: Value, y: Pointer) -> None:
+    for i, lanes in _each_vector(board, y.size):
+        y[i] = x.load(i, lanes) * factor
+
+
 def scale(x: Array, factor: float) -> Array:
-    return x * factor  # numpy already does this in one vectorised call
+    expect_alike(x)
+    y = fresh(x.shape)
+    _scale(BOARD, x, factor, y)
+    return y
+
+
+@kernel
+def add_bias(board: Pointer, y: Pointer, bias: Pointer) -> None:
+    for row in each_row(board, y.shape[0], bias.size):
+        for i, lanes in in_steps(bias.size, [LANES]):
+            y[row * bias.size + i] = y.load(row * bias.size + i, lanes) + bias.load(i, lanes)
 
 
 @kernel_family
@@ -154,7 +178,10 @@ def _rope(board: Pointer, x: Pointer, cos: Pointer, sin: Pointer, y: Pointer, *,
 
 
 def rope(x: Array, cos: Array, sin: Array, adjacent: bool) -> Array:
-    y = np.empty_like(x)
+    expect_alike(x)
+    expect_alike(cos, sin)
+    require((x.ndim, cos.ndim, len(cos)) == (3, 2, len(x)) and 2 * cos.shape[1] <= x.shape[2], "an angle for each pair")
+    y = fresh(x.shape)
     _rope(adjacent)(BOARD, x, cos, sin, y)
     return y
 
@@ -171,6 +198,8 @@ def _expert_mix(board: Pointer, outputs: Pointer, shares: Pointer, y: Pointer) -
 
 
 def expert_mix(outputs: Array, shares: Array) -> Array:
-    y = np.empty((len(outputs), outputs.shape[2]), np.float32)
+    expect(outputs, None, None, None)
+    expect(shares, *outputs.shape[:2])
+    y = fresh((len(outputs), outputs.shape[2]))
     _expert_mix(BOARD, outputs, shares, y)
     return y

@@ -8,9 +8,11 @@ from ..simd.compiler import kernel, kernel_family
 from ..simd.control import loop, when
 from ..simd.instructions import exp
 from ..simd.processor import TILE
+from ..simd.tape import fresh
 from ..simd.threads import BOARD, in_parallel
 from ..simd.values import Pointer, Variable, constant, i32, i64, running_sum, where
 from .activations import Staging
+from .checks import expect, expect_indices, require
 from .projection import projection
 from .tiles import WORTH_SHARING, Product, layout_for
 
@@ -40,13 +42,16 @@ def _choose_experts(board: Pointer, scores: Pointer, shares: Pointer, experts: P
 
 
 def router(x: np.ndarray, weight: Matrix, k: int) -> tuple[np.ndarray, np.ndarray]:
-    shares, experts = np.empty((len(x), k), np.float32), np.empty((len(x), k), np.int32)
+    require(1 <= k <= weight.outputs, "no more experts chosen than there are")
+    shares, experts = fresh((len(x), k)), fresh((len(x), k), np.int32)
     _choose_experts(BOARD, projection(x, weight), shares, experts)
     return shares, experts
 
 
 def _group_by_expert(experts: Pointer, count: Pointer, ends: Pointer, used: Pointer, order: Pointer) -> Variable:
     """A counting sort. Expert e's (token, rank) places end at order[ends[e]]. Returns how many experts have any."""
+    for expert in loop(count.size):
+        count[expert] = 0
     for place in loop(experts.size):
         count[experts[place].to(i64)] += 1
     total, busy = Variable(constant(0)), Variable(constant(0))
@@ -97,9 +102,11 @@ def _expert_projection(
 
 
 def expert_projection(x: np.ndarray, weight: Matrix, experts: np.ndarray) -> np.ndarray:
+    expect_indices(experts, weight.shape[0], len(x), None)
+    expect(x, len(x), 1 if x.shape[1:2] == (1,) else experts.shape[1], weight.inputs)
     if weight.packed is None:
         return reference.expert_projection(x, weight, experts)
-    y = np.empty((*experts.shape, weight.outputs), np.float32)
-    notes = np.zeros(3 * weight.shape[0] + experts.size, np.int64)
+    y = fresh((*experts.shape, weight.outputs))
+    notes = fresh(3 * weight.shape[0] + experts.size, np.int64)
     _expert_projection(weight.format)(BOARD, weight.packed, x, Staging.room_for(x), experts, notes, y)
     return y

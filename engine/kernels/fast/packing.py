@@ -16,8 +16,10 @@ from ..operands import Matrix, aligned_zeros
 from ..simd.compiler import kernel_family
 from ..simd.control import loop
 from ..simd.processor import TILE
+from ..simd.tape import fresh
 from ..simd.threads import BOARD, TEAM, in_parallel
 from ..simd.values import Pointer, f32, i8, i64, minimum, u16, u32
+from .checks import expect_indices
 from .formats import FORMATS, Block, Floating
 
 
@@ -84,8 +86,9 @@ def _look_up(ids: Pointer, table: Pointer, y: Pointer, *, format: str) -> None:
 
 
 def embedding(ids: np.ndarray, table: Matrix) -> np.ndarray:
+    expect_indices(ids, table.outputs, None)
     if table.format not in FORMATS:
         return reference.embedding(ids, table)
-    y = np.empty((len(ids), table.inputs), np.float32)
+    y = fresh((len(ids), table.inputs))
     _look_up(table.format)(ids, table.stored, y)
     return y

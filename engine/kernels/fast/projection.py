@@ -6,9 +6,12 @@ from .. import reference
 from ..operands import Matrix
 from ..simd.compiler import kernel_family
 from ..simd.processor import TILE
+from ..simd.tape import fresh
 from ..simd.threads import BOARD, in_parallel
 from ..simd.values import Pointer, ceil_divide, minimum, where
 from .activations import Staging
+from .checks import expect
+from .elementwise import add_bias
 from .tiles import WORTH_SHARING, Product, layout_for
 
 L2_CACHE = 2**19  # bytes to count on
@@ -33,10 +36,11 @@ def _projection(board: Pointer, tiles: Pointer, x: Pointer, staged: Pointer, y: 
 
 
 def projection(x: np.ndarray, weight: Matrix) -> np.ndarray:
+    expect(x, len(x), weight.inputs)
     if weight.packed is None:
         return reference.projection(x, weight)
-    y = np.empty((len(x), weight.outputs), np.float32)
+    y = fresh((len(x), weight.outputs))
     _projection(weight.format)(BOARD, weight.packed, x, Staging.room_for(x), y)
     if weight.bias is not None:
-        y += weight.bias
+        add_bias(BOARD, y, weight.bias)
     return y

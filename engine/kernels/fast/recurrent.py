@@ -6,8 +6,10 @@ from ..simd.compiler import kernel, kernel_family
 from ..simd.control import in_steps, loop
 from ..simd.instructions import exp, log, prefetch, square_root
 from ..simd.processor import LANES
+from ..simd.tape import fresh
 from ..simd.threads import BOARD, TEAM, in_parallel
 from ..simd.values import Pointer, Value, emit, f32, running_sum, where
+from .checks import expect, expect_alike, require
 from .elementwise import each_row, times_sigmoid
 
 Array = np.ndarray
@@ -37,7 +39,9 @@ def _convolution(
 
 
 def convolution(x: Array, weight: Array, recent: Array) -> tuple[Array, Array]:
-    y, new_recent = np.empty_like(x), np.empty_like(recent)
+    expect(x, len(x), weight.shape[1])
+    require(recent.shape == (len(weight) - 1, x.shape[1]), "the convolution's last inputs")
+    y, new_recent = fresh(x.shape), fresh(recent.shape)
     _convolution(len(weight))(BOARD, x, weight, recent, y, new_recent)
     return y, new_recent
 
@@ -52,7 +56,9 @@ def _decay(alpha: Pointer, bias: Pointer, rate: Pointer, y: Pointer) -> None:
 
 
 def decay(alpha: Array, bias: Array, rate: Array) -> Array:
-    y = np.empty_like(alpha)
+    expect(alpha, len(alpha), bias.size)
+    expect_alike(bias, rate)
+    y = fresh(alpha.shape)
     _decay(alpha, bias, rate, y)
     return y
 
@@ -95,8 +101,15 @@ def _delta_rule(
 def delta_rule(
     queries: Array, keys: Array, values: Array, decays: Array, strengths: Array, state: Array
 ) -> tuple[Array, Array]:
-    if TEAM.scratch_each < (needed := 4 * COLUMNS * keys.shape[2]):
+    expect(state, None, None, None)
+    T, (V, A, B) = len(values), state.shape
+    expect(keys, T, None, A)
+    expect(values, T, V, B)
+    expect(decays, T, V)
+    expect_alike(keys, queries)
+    expect_alike(decays, strengths)
+    if TEAM.scratch_each < (needed := 4 * COLUMNS * A):
         TEAM.reserve_scratch(needed)
-    output, new_state = np.empty(values.shape, np.float32), np.empty_like(state)
+    output, new_state = fresh(values.shape), fresh(state.shape)
     _delta_rule(BOARD, queries, keys, np.ascontiguousarray(values), decays, strengths, state, output, new_state)
     return output, new_state

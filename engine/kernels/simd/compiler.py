@@ -1,83 +1,110 @@
-"""`@kernel`: has numba compile a function written with stand-ins, and keeps the machine code for next time."""
+"""`@kernel`: has numba compile a function written with stand-ins.
 
-import hashlib
+The machine code takes its arguments as one row of 64-bit words: for an array its address and then its shape, and for
+a number its bits. Since every kernel is called alike, a tape can hold any of them: see tape.py.
+"""
+
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
 from inspect import Parameter, signature
-from pathlib import Path
+from itertools import count
 from typing import Any
 
 import numba
-from numba.core import event, types
+from llvmlite import ir
+from numba.core import cgutils, event, types
 from numba.extending import intrinsic
 
+from .control import when
 from .processor import SIMD
-from .values import Pointer, Scope, Value, f32, i32, i64, u8
+from .stored_code import keep_compiled, source_digest
+from .values import Pointer, Scope, Value, emit, f32, i32, i64, u8
+
+KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [i64.llvm.as_pointer()])
+NUMBER, ADDRESS, POSITION = range(3)  # what a word is
+NOTE = 96  # the most words that a call writes down. A tape's entry is the row's length, the code's address and the row.
 
 _KINDS = {types.float32: f32, types.int64: i64, types.int32: i32, types.uint8: u8}
 _BODIES: dict[str, Callable[..., None]] = {}
 _log = logging.getLogger("cutaway.compile")
+listeners: list[Callable[[Callable[..., int], tuple[Any, ...]], None]] = []  # one here makes each call for us
 
 
-def _stand_in(context: Any, builder: Any, numba_type: Any, value: Any) -> Value | Pointer:
+def _words(context: Any, numba_type: Any, value: Any) -> list[tuple[Any, int]]:
     if isinstance(numba_type, types.Array):
         if numba_type.layout != "C" or numba_type.dtype not in _KINDS:
             raise TypeError(f"A kernel takes contiguous arrays of {list(_KINDS)}, not {numba_type}.")
-        array = context.make_array(numba_type)(context, builder, value)
-        pointer = Pointer(array.data, _KINDS[numba_type.dtype])
-        pointer.shape = [Value(builder.extract_value(array.shape, axis), i64) for axis in range(numba_type.ndim)]
+        array = context.make_array(numba_type)(context, emit(), value)
+        shape = [(length, NUMBER) for length in cgutils.unpack_tuple(emit(), array.shape)]
+        return [(emit().ptrtoint(array.data, i64.llvm), ADDRESS), *shape]
+    wide = types.float64 if isinstance(numba_type, types.Float) else types.int64
+    word = emit().bitcast(context.cast(emit(), value, numba_type, wide), i64.llvm)
+    return [(word, POSITION if numba_type == types.uint32 else NUMBER)]
+
+
+def _stand_in(numba_type: Any, words: Iterator[Value]) -> Value | Pointer:
+    if isinstance(numba_type, types.Array):
+        kind = _KINDS[numba_type.dtype]
+        pointer = Pointer(emit().inttoptr(next(words).llvm, kind.llvm.as_pointer()), kind)
+        pointer.shape = [next(words) for _ in range(numba_type.ndim)]
         pointer.size = reduce(lambda size, length: size * length, pointer.shape)
         return pointer
-    scalar = types.float32 if isinstance(numba_type, types.Float) else types.int64
-    return Value(context.cast(builder, value, numba_type, scalar), _KINDS[scalar])
+    if isinstance(numba_type, types.Float):
+        return Value(emit().fptrunc(emit().bitcast(next(words).llvm, ir.DoubleType()), f32.llvm), f32)
+    return next(words)
 
 
 @intrinsic(prefer_literal=True)
-def _write_body(typing_context: Any, name: Any, arguments: Any) -> Any:
+def _run_body(typing_context: Any, name: Any, note: Any, arguments: Any) -> Any:
+    """Given the address of a `note`, a call also writes there its entry for a tape, as (word, what it is) pairs."""
+
     def write(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        code = ir.Function(builder.module, KERNEL_TYPE, builder.module.get_unique_name("kernel"))
+        code.linkage = "internal"
+        code.attributes.add("noinline")
+        with Scope(ir.IRBuilder(code.append_basic_block())):
+            words = (Pointer(code.args[0], i64)[place] for place in count())
+            _BODIES[name.literal_value](*[_stand_in(each, words) for each in arguments])
+            emit().ret_void()
         with Scope(builder):
-            given = [builder.extract_value(values[1], place) for place in range(len(arguments))]
-            _BODIES[name.literal_value](*map(partial(_stand_in, context, builder), arguments, given))
-        return context.get_dummy_value()
+            given = zip(arguments, cgutils.unpack_tuple(builder, values[2]), strict=True)
+            row = [word for each in given for word in _words(context, *each)]
+            entry = [(i64.llvm(len(row)), NUMBER), (builder.ptrtoint(code, i64.llvm), NUMBER), *row]
+            assert 2 * len(entry) <= NOTE
+            with when(Value(values[1], i64).differs(0)):
+                target = Pointer(builder.inttoptr(values[1], KERNEL_TYPE.args[0]), i64)
+                for place, (word, sort) in enumerate(entry):
+                    target[2 * place], target[2 * place + 1] = Value(word, i64), sort
+        on_stack = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, [word for word, _ in row]))
+        builder.call(code, [builder.bitcast(on_stack, KERNEL_TYPE.args[0])])
+        return i64.llvm(2 * len(entry))
 
-    return types.void(name, arguments), write
-
-
-@cache
-def _source_digest() -> str:
-    """numba notices a change only in a function's own file, so every kernel's name carries a digest of them all."""
-    sources = sorted(Path(__file__).parent.parent.glob("*/*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
+    return types.int64(name, types.int64, arguments), write
 
 
 def _compiled(body: Callable[..., None], settings: dict[str, Any]) -> Callable[..., None]:
     label = " ".join([body.__name__.strip("_").replace("_", " "), *map(str, settings.values())])
-    name = "_".join([label, SIMD, _source_digest()]).replace(" ", "_").replace("-", "_")
+    name = "_".join([label, SIMD, source_digest()]).replace(" ", "_").replace("-", "_")
     _BODIES[name] = partial(body, **settings)
     # numba dispatches on named arguments several times faster than on *args, so spell them out.
     arguments = ", ".join(p.name for p in signature(body).parameters.values() if p.kind != Parameter.KEYWORD_ONLY)
-    source = f"def {name}({arguments}): _write_body({name!r}, ({arguments},))"
-    namespace: dict[str, Any] = {"_write_body": _write_body, "__name__": __name__}
+    source = f"def {name}(note, {arguments}): return _run_body({name!r}, note, ({arguments},))"
+    namespace: dict[str, Any] = {"_run_body": _run_body, "__name__": __name__}
     exec(compile(source, __file__, "exec"), namespace)
     namespace[name].__doc__ = label
     # Kernels allocate nothing, so they can do without numba's reference counting (_nrt).
     options: dict[str, Any] = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
     dispatcher: Any = numba.jit(**options)(namespace[name])
-    try:
-        dispatcher.enable_caching()
-    except RuntimeError:  # nowhere to write: compile at every start
-        return dispatcher
-    dispatcher.compile = partial(_one_process_at_a_time, dispatcher.compile, Path(dispatcher.stats.cache_path))
-    return dispatcher
+    keep_compiled(dispatcher)
 
+    def call(*arguments: Any) -> None:
+        if listeners:
+            listeners[0](dispatcher, arguments)
+        else:
+            dispatcher(0, *arguments)
 
-def _one_process_at_a_time(compile_for: Callable[[Any], Any], folder: Path, argument_types: Any) -> Any:
-    """Two processes that add to one function's cache at once can get each other's files."""
-    from filelock import FileLock
-
-    with FileLock(folder / "kernels.lock"):
-        return compile_for(argument_types)
+    return call
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., None]:

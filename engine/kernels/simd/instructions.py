@@ -115,7 +115,8 @@ def from_half(bits: Value) -> Value:
     # Without the instruction LLVM calls a function that the process lacks, so move the bits ourselves.
     wide = bits.to(u32)
     size = ((wide & 0x7FFF) << 13).view(f32) * 2.0**112
-    return (size.view(u32) | (wide & 0x8000) << 16).view(f32)
+    not_finite = where((wide & 0x7C00).equals(0x7C00), constant(0x7F800000, u32), 0)
+    return (size.view(u32) | not_finite | (wide & 0x8000) << 16).view(f32)
 
 
 def to_half(x: Value) -> Value:
@@ -124,6 +125,7 @@ def to_half(x: Value) -> Value:
         return Value(emit().bitcast(emit().fptrunc(x.llvm, _half_type(x.lanes)), u16.type(x.lanes)), u16)
     size = (absolute(x) * 2.0**-112).view(u32)
     rounded = (size + 0xFFF + (size >> 13 & 1)) >> 13  # to nearest, ties to even
+    rounded = where(size > 0x7F800000, constant(0x7E00, u32), rounded)  # a NaN stays one
     return (rounded | x.view(u32) >> 16 & 0x8000).to(u16)
 
 

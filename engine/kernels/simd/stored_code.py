@@ -1,0 +1,73 @@
+"""Keeps the kernels' machine code from one run to the next.
+
+numba chooses the folder, but its own files have no checksum, so a damaged one is run as it is. They also share an
+index, which two processes can spoil. Here each compiled kernel is one file, which is either right or made again.
+"""
+
+import hashlib
+import pickle
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core import serialize
+from numba.core.caching import FunctionCache
+
+from ....trace.files import write_atomically
+
+_CHECKSUM = hashlib.sha256().digest_size
+
+
+@cache
+def source_digest() -> str:
+    """numba notices a change only in a function's own file, so every kernel's name carries a digest of them all."""
+    sources = sorted(Path(__file__).parent.parent.glob("**/*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
+
+
+class _Files:
+    """Stands in for numba's index. A key holds the argument types and the processor's features."""
+
+    def __init__(self, folder: Path, kernel_name: str) -> None:
+        self.folder, self.kernel_name = folder, kernel_name
+
+    def _path(self, key: Any) -> Path:
+        facts = repr((key, sys.version, numba.__version__, llvmlite.__version__))
+        return self.folder / f"{self.kernel_name}.{hashlib.sha256(facts.encode()).hexdigest()[:16]}.kernel"
+
+    def load(self, key: Any) -> Any:
+        with suppress(OSError):
+            stored = (path := self._path(key)).read_bytes()
+            if stored[:_CHECKSUM] == _checksum(path, stored[_CHECKSUM:]):
+                return pickle.loads(stored[_CHECKSUM:])
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        path, data = self._path(key), serialize.dumps(compiled)
+        write_atomically(path, _checksum(path, data) + data)
+        for old in (*self.folder.glob("*.kernel"), *self.folder.glob("compiler.*.nb[ic]")):
+            if source_digest() not in old.name:  # from before an upgrade
+                old.unlink(missing_ok=True)
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).digest()
+
+
+class _Cache(FunctionCache):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(Path(self.cache_path), function.__name__)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk costs only another compilation
+            super().save_overload(sig, data)
+
+
+def keep_compiled(dispatcher: Any) -> None:
+    with suppress(RuntimeError):  # nowhere to write: compile at every start
+        dispatcher._cache = _Cache(dispatcher.py_func)
