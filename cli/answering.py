@@ -1,7 +1,10 @@
 """Prints an answer as it is generated, and then how it went."""
 
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ..engine import Experiment, Generation, Model, Token
@@ -13,6 +16,21 @@ def stream_answer(answer: Iterable[Token]) -> None:
     for token in answer:
         print(printable(token.text), end="", flush=True)
     print(flush=True)
+
+
+@contextmanager
+def keeping(answer: Generation, save_trace: Path | None, as_json: bool) -> Iterator[None]:
+    """Around making and showing an answer. Whatever stops it, even Ctrl-C, what there is so far is not lost."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        answer.stop_reason = answer.stop_reason or "interrupted"
+        print(json.dumps(answer_data(answer)) if as_json else "", flush=True)
+        print(f"Stopped after {len(answer.ids)} tokens.", file=sys.stderr)
+        raise
+    finally:
+        if save_trace and (trace := answer.trace).passes:
+            trace.save(save_trace)
 
 
 def answer_data(answer: Generation) -> dict[str, Any]:

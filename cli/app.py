@@ -3,8 +3,6 @@
 import atexit
 import gc
 import importlib
-import io
-import logging
 import os
 import pkgutil
 import sys
@@ -12,7 +10,7 @@ import sys
 import typer
 
 from ..viz.text import printable
-from . import commands
+from . import commands, terminal
 
 PANELS = ("Run", "Look inside", "Cost", "Models", "Learn")
 
@@ -30,13 +28,6 @@ def build(only: str | None = None) -> typer.Typer:
     return app
 
 
-class _Notices(logging.Handler):
-    """Progress and warnings, on standard error."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(printable(self.format(record)), file=sys.stderr)
-
-
 def _is_users_mistake(error: Exception) -> bool:
     from ..engine import EngineError
     from ..trace import TraceError
@@ -45,21 +36,32 @@ def _is_users_mistake(error: Exception) -> bool:
     return isinstance(error, EngineError | TraceError | WeightsError | OSError | MemoryError)
 
 
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Take a shorter text or a smaller model; `cutaway estimate` shows what fits."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
+
+
 def main() -> None:
     # Importing makes many objects and no garbage, so looking for some at start and at exit is time lost.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     # OpenBLAS's idle threads spin, and would take the cores from our own.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
-    logging.basicConfig(format="%(message)s", handlers=[_Notices()])
-    logging.getLogger("cutaway").setLevel(logging.INFO)
+    terminal.prepare()
     try:
-        build(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="cutaway")
+        try:
+            build(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="cutaway")
+        finally:
+            terminal.flush()
+    except BrokenPipeError:  # the reader has seen enough
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
         if not _is_users_mistake(error):
             raise
-        print(f"Error: {printable(str(error)) or 'out of memory.'}", file=sys.stderr)
+        print(f"Error: {printable(_message(error))}", file=sys.stderr)
         sys.exit(1)

@@ -18,7 +18,7 @@ from ..trace.files import replacing
 from ..viz.comparison import comparison_view
 from ..viz.comparison_notes import findings, speculation_note, sweep_notes
 from ..viz.comparison_sweep import sweep_figure, sweep_view
-from .answering import answer_data, stream_answer
+from .answering import answer_data, keeping, stream_answer
 from .loading import choose_prompt
 from .this_machine import calibrated
 
@@ -41,6 +41,7 @@ def compare_answer(
     *,
     recalibrate: bool,
     every_kind: bool,
+    save_trace: Path | None,
     as_json: bool,
 ) -> Trace:
     """`settings` and `drafting` are options of Model.stream. Random tokens get a full, unshown answer."""
@@ -56,22 +57,23 @@ def compare_answer(
         return compare(answer.trace, machine, watch.crowding)
 
     shown = not (as_json or prompt_tokens)
-    comparison, found = watched(answer, shown), None
-    if answer.drafter:
-        _log.info("Running it again without the draft, to compare.")
-        plain = watched(model.stream(answer.prompt_ids, len(answer.ids), ignore_end=True, **settings), shown=False)
-        found = speculation(comparison, plain)
-        if plain.crowding and plain.crowding.busy and not comparison.busy:
-            comparison = compare(comparison.trace, machine, plain.crowding)
-
-    if as_json:
-        data = answer_data(answer) | comparison.to_json() | {"findings": findings(comparison)}
+    with keeping(answer, save_trace, as_json):
+        comparison, found = watched(answer, shown), None
         if answer.drafter:
-            data["speculation"] = found and found.to_json() | {"why": speculation_note(found, comparison)}
-        print(json.dumps(data))
-    else:
-        print(end="\n" * shown)
-        _show(comparison_view(comparison, found, every_kind))
+            _log.info("Running it again without the draft, to compare.")
+            plain = watched(model.stream(answer.prompt_ids, len(answer.ids), ignore_end=True, **settings), shown=False)
+            found = speculation(comparison, plain)
+            if plain.crowding and plain.crowding.busy and not comparison.busy:
+                comparison = compare(comparison.trace, machine, plain.crowding)
+
+        if as_json:
+            data = answer_data(answer) | comparison.to_json() | {"findings": findings(comparison)}
+            if answer.drafter:
+                data["speculation"] = found and found.to_json() | {"why": speculation_note(found, comparison)}
+            print(json.dumps(data))
+        else:
+            print(end="\n" * shown)
+            _show(comparison_view(comparison, found, every_kind))
     return comparison.trace
 
 

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from .counts import count_option
+from .options import keyword
+
 if TYPE_CHECKING:
     from ..trace import ModelShape
 
@@ -17,14 +20,16 @@ def _option(panel: str, *names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-PromptTokens = Annotated[int, _option(_REQUEST, "--prompt-tokens", "-p", min=0, help="Tokens in the prompt.")]
-NewTokens = Annotated[int, _option(_REQUEST, "--tokens", "-n", min=0, help="Tokens in the answer.")]
-Depth = Annotated[int, _option(_REQUEST, min=0, help="Tokens in the context before the prompt.")]
-Cached = Annotated[int, _option(_REQUEST, min=0, help="Tokens at the prompt's start that are already cached.")]
-Chunk = Annotated[int, _option(_REQUEST, min=1, help="Prompt tokens in one prefill pass.")]
-Context = Annotated[
-    int | None, _option(_REQUEST, min=1, help="Tokens to reserve room for.", show_default="just enough")
-]
+def _count(*names: str, **settings: Any) -> Any:
+    return count_option(*names, rich_help_panel=_REQUEST, **settings)
+
+
+PromptTokens = Annotated[int, _count("--prompt-tokens", "-p", min=0, help="Tokens in the prompt.")]
+NewTokens = Annotated[int, _count("--tokens", "-n", min=0, help="Tokens in the answer.")]
+Depth = Annotated[int, _count(min=0, help="Tokens in the context before the prompt.")]
+Cached = Annotated[int, _count(min=0, help="Tokens at the prompt's start that are already cached.")]
+Chunk = Annotated[int, _count(min=1, help="Prompt tokens in one prefill pass.")]
+Context = Annotated[int | None, _count(min=1, help="Tokens to reserve room for.", show_default="just enough")]
 Cache = Annotated[str, _option(_REQUEST, help="The cache's format: F32, F16, Q8_0 or Q4_0.")]
 Cold = Annotated[bool, _option(_REQUEST, "--cold", help="Load the weights from disk first.")]
 OtherGb = Annotated[
@@ -35,7 +40,7 @@ Quant = Annotated[str | None, _option(_WEIGHTS, help="A quantisation, such as Q4
 Bits = Annotated[float | None, _option(_WEIGHTS, help="Bits for each weight, on average.")]
 WeightsGb = Annotated[float | None, _option(_WEIGHTS, help="The file's size in GB.")]
 
-Draft = Annotated[str | None, _option(_SPECULATION, help="Draft with a smaller MODEL, mtp or ngram.")]
+Draft = Annotated[str | None, _option(_SPECULATION, help="Draft with a smaller MODEL, mtp or ngram.", callback=keyword)]
 DraftTokens = Annotated[int | None, _option(_SPECULATION, help="Drafts in each round.", show_default="4; 2 for mtp")]
 Acceptance = Annotated[
     float | None,
@@ -52,21 +57,29 @@ def shape_named(
     return find_shape(_described(model), quant=quant, bits=bits, weights_gb=weights_gb)
 
 
+def names_gguf(model: str) -> bool:
+    """Whether a name leads to weights on this machine, and not just to a description."""
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
+        from ..weights.gguf_file import models_in
+
+        return not os.path.isfile(path / "config.json") and bool(models_in(path))
+    is_file = os.path.isfile(path) and path.suffix.lower() not in (".toml", ".json")
+    return is_file or model.lower().partition(":")[0] in ("pocket", "ollama")
+
+
 def _described(model: str) -> "ModelShape | str":
     """A shape, if it takes a GGUF header or the hub to know it; otherwise the name."""
     from ..trace import ModelShape, find_shape
 
-    path, (scheme, _, address) = Path(os.path.expanduser(model)), model.partition(":")
-    name = path.name.removesuffix(".gguf")
+    (scheme, _, address), name = model.partition(":"), Path(model).name.removesuffix(".gguf")
     if scheme.lower() == "hf":
         from ..weights.hub_header import hub_config, hub_header
 
         if address.count("/") == 1:
             return replace(find_shape(hub_config(address)), name=name, source=f"https://huggingface.co/{address}")
         return ModelShape.from_gguf(*hub_header(address), name=name)
-    if scheme.lower() in ("pocket", "ollama") or (
-        os.path.isfile(path) and path.suffix.lower() not in (".toml", ".json")
-    ):
+    if names_gguf(model):
         from .. import weights
 
         file = weights.open_gguf(weights.resolve(model))

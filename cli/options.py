@@ -5,30 +5,45 @@ from typing import Annotated
 
 import typer
 
+from .counts import count_option
+
 _SAMPLING = "Sampling"
 _ENGINE = "Engine"
 _SPECULATION = "Speculation"
 
-Prompt = Annotated[str | None, typer.Argument(help="What to ask. Leave it out for an example.", show_default=False)]
+
+def keyword(text: str | None) -> str | None:
+    """Our own words count in any letter case. A file's name is left as it is."""
+    return text.lower() if text and text.lower() in ("fast", "reference", "mtp", "ngram") else text
+
+
+Prompt = Annotated[
+    str | None, typer.Argument(help="What to ask; or pipe it in. Leave it out for an example.", show_default=False)
+]
+PromptFile = Annotated[
+    Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt from a file; - is standard input.")
+]
 Model = Annotated[
     str | None,
     typer.Option(
         "--model",
         "-m",
-        help="A GGUF file, a name from `cutaway models`, hf:OWNER/REPO/FILE.gguf or ollama:NAME.",
+        help="A GGUF file or its folder, a name from `cutaway models`, hf:OWNER/REPO/FILE.gguf or ollama:NAME.",
         show_default="smollm2-135m",
     ),
 ]
-NewTokens = Annotated[int, typer.Option("--tokens", "-n", min=1, help="The most tokens to generate.")]
+NewTokens = Annotated[int, count_option("--tokens", "-n", min=1, help="The most tokens to generate.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Treat the prompt as plain text, without the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 SaveTrace = Annotated[Path | None, typer.Option("--save-trace", help="Save the trace to this file.")]
 
-Kernels = Annotated[str, typer.Option(help="fast (numba) or reference (numpy).", rich_help_panel=_ENGINE)]
+Kernels = Annotated[
+    str, typer.Option(help="fast (numba) or reference (numpy).", callback=keyword, rich_help_panel=_ENGINE)
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="Threads to compute on.", show_default="the cores", rich_help_panel=_ENGINE)
 ]
-Chunk = Annotated[int, typer.Option(min=1, help="Prompt tokens in one prefill pass.", rich_help_panel=_ENGINE)]
+Chunk = Annotated[int, count_option(min=1, help="Prompt tokens in one prefill pass.", rich_help_panel=_ENGINE)]
 CacheFormat = Annotated[
     str | None,
     typer.Option(
@@ -44,6 +59,7 @@ RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, discourage repe
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
 
 Draft = Annotated[
-    str | None, typer.Option(help="Draft with a smaller MODEL, mtp or ngram.", rich_help_panel=_SPECULATION)
+    str | None,
+    typer.Option(help="Draft with a smaller MODEL, mtp or ngram.", callback=keyword, rich_help_panel=_SPECULATION),
 ]
 DraftTokens = Annotated[int, typer.Option(help="Tokens to draft in each round.", rich_help_panel=_SPECULATION)]

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+COMMAND = (sys.executable, "-m", "cutaway.cli")
 SHARED = Path(os.environ.get("CUTAWAY_SHARED", ROOT.parent / "shared"))
 
 
@@ -34,16 +35,34 @@ def real_model(name):
         pytest.skip(f"needs {name}: {error}")
 
 
-def cutaway(*arguments, check=True, env=None, **options):
+def cutaway(*arguments, check=True, env=None, encoding="utf-8", **options):
     """Run the command as a user would."""
     result = subprocess.run(
-        [sys.executable, "-m", "cutaway.cli", *map(str, arguments)],
+        [*COMMAND, *map(str, arguments)],
         capture_output=True,
-        encoding="utf-8",
+        encoding=encoding,
         env=os.environ | {"COLUMNS": "120"} | (env or {}),
         timeout=600,
-        **options,
+        **({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options,
     )
     assert "Traceback" not in result.stderr, result.stderr
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def invoke(*arguments, status=0, input=None):
+    """The same in this process, which is quicker. Returns what it prints, and lets our own errors through."""
+    from typer.testing import CliRunner
+
+    from cutaway.cli.app import build
+
+    result = CliRunner().invoke(build(arguments[0]), list(map(str, arguments)), input, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output if status == 2 else result.stdout
+
+
+def limited(**limits):
+    """A `preexec_fn` that sets resource limits, such as AS or CPU."""
+    import resource
+
+    return lambda: [resource.setrlimit(getattr(resource, f"RLIMIT_{key}"), (n, n)) for key, n in limits.items()]

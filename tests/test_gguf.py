@@ -120,7 +120,7 @@ FAULTS = {
     "past the end": b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0),
     "header runs": gguf_bytes({"a": (9, struct.pack("<IQ", 8, 2**40))}),
     "its header": gguf_bytes({"a": (9, struct.pack("<IQQ", 8, 1, 2**63))}),
-    "unknown type": gguf_bytes({"a": (9, struct.pack("<IQ", 9, 1) * 5000)}),
+    "unknown type": gguf_bytes({"a": (13, b"12345678")}),
     "alignment": gguf_bytes({"general.alignment": 0}),
     "tensor v appears twice": gguf_bytes({}, [VECTOR, VECTOR]),
     "truncated": gguf_bytes({}, [("w", (2**40, 2**40), 0, b"")]),

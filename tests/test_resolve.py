@@ -1,17 +1,15 @@
 """Model names, against a stand-in hub on a loopback port and a stand-in Ollama store."""
 
-import hashlib
 import json
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from checkpoints import write_checkpoint
 from huggingface_hub import constants
+from stand_in_hub import COMMIT, serving
 from support import FIXTURES
 from typer.testing import CliRunner
 
@@ -20,27 +18,6 @@ from cutaway.cli.app import build
 from cutaway.weights import DownloadError, WeightsError, open_gguf, resolve
 
 MODEL = (FIXTURES / "qwen3.gguf").read_bytes()
-COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        _, owner, repository, _, revision, filename = self.path.split("/", 5)
-        self.server.requests.append((self.command, revision, filename))
-        contents = self.server.files.get(f"{owner}/{repository}/{filename}", 404)
-        body = contents if isinstance(contents, bytes) else b""
-        self.send_response(200 if body else contents)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:1000] if self.server.cuts_off else body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -66,12 +43,9 @@ def point_at(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hub(point_at):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests, server.cuts_off = {}, [], False
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving() as server:
         point_at(server.server_port)
         yield server
-        server.shutdown()
 
 
 def publish(hub, repository, folder):
@@ -125,11 +99,12 @@ def test_a_cut_off_download_is_not_kept(hub, monkeypatch):
     assert resolve("hf:a/b/c.gguf").read_bytes() == MODEL
 
 
-def test_the_default_is_converted_once_from_its_pinned_revision(hub, tmp_path, capsys):
+def test_the_default_is_converted_once_from_its_pinned_revision(hub, tmp_path, caplog):
+    caplog.set_level("INFO", "cutaway")
     publish(hub, "HuggingFaceTB/SmolLM2-135M-Instruct", write_checkpoint(tmp_path / "source", "llama"))
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(resolve, [weights.DEFAULT_MODEL, "smollm2-135m:q8_0"])
-    assert first == second and capsys.readouterr().err.count("Converting") == 1
+    assert first == second and caplog.text.count("Converting") == 1
     assert {revision for _, revision, _ in hub.requests} == {COMMIT}
     hub.requests.clear()
     assert open_gguf(resolve("smollm2-135m:q4_0")).tensors["blk.0.attn_q.weight"].format == "Q4_0"
@@ -179,7 +154,7 @@ def test_a_hub_that_is_down_silent_or_switched_off(point_at, monkeypatch):
         ("hf:owner/repo", "hf:OWNER/REPO/FILE.gguf"),
         ("hf:a/b/../c.gguf", "doesn't name a file"),
         ("https://huggingface.co/a/b/blob/main/c.gguf?download=true", "hf:a/b/c.gguf$"),
-        (FIXTURES, "such as .*gemma3.gguf"),
+        (FIXTURES, "folder with .* models.*gemma3.gguf"),
         ("ollama:absent", "ollama pull absent"),
     ],
 )

@@ -51,6 +51,17 @@ def test_draws_follow_the_probabilities(size):
     assert chisquare([draws.count(place) for place in places], 3000 * np.array(shares)).pvalue > 0.01
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_top_p_without_sorting_draws_the_same_distribution(seed):
+    rng, logits = np.random.default_rng(seed), np.full(5000, -9, np.float32)
+    logits[rng.choice(5000, 12, replace=False)] = rng.integers(1, 4, 12)  # with ties at the edge
+    sampling = Sampling(0.9, top_p=[0.55, 0.8, 0.93][seed])
+    ids, shares = by_full_sort(logits, sampling)
+    draws = [sampling.choose(logits, (), rng) for _ in range(3000)]
+    assert set(draws) == set(ids.tolist())
+    assert chisquare([draws.count(token) for token in ids], 3000 * shares).pvalue > 0.01
+
+
 def test_a_seed_repeats_an_answer():
     first, again, other = (load("llama").generate([1], 20, Sampling(1.0), seed=seed).ids for seed in (1, 1, 2))
     assert first == again != other

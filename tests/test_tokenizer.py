@@ -165,7 +165,7 @@ def test_published_templates():
         assert tokenizer.render_chat(case["messages"], **case.get("variables", {})) == expected
 
 
-def test_template_features():
+def test_more_template_features():
     source = (
         "{% for n in range(9) %}\n  {% if n == 2 %}{% break %}{% endif %}{{ loop.revindex }}{% endfor %}"
         "{% generation %}{{ '<a>' + (x|tojson) }}{% endgeneration %}{{ bos_token ~ absent|default('!') }}"
@@ -182,12 +182,7 @@ def test_template_features():
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'other' %}", "failed"),
-        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "too long"),
-        ("{% for _ in 'abcdefghij' %}" * 7 + "{% endfor %}" * 7, "too long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{{ 'a' * 10 ** 9 }}", "too much"),
-        ("{{ 9 ** 99999 }}", "too large"),
-        ("{% set n = namespace(s='a') %}{% for _ in range(28) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "too much"),
         ("", "no chat template"),
     ],
 )

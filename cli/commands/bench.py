@@ -7,15 +7,16 @@ from typing import Annotated
 import typer
 
 from .. import options
+from ..counts import count_option
 
 PANEL = "Cost"
 
 
 def command(
     model: options.Model = None,
-    prompt_tokens: Annotated[int, typer.Option("--prompt-tokens", "-p", min=0, help="Tokens to prefill.")] = 512,
-    tokens: Annotated[int, typer.Option("--tokens", "-n", min=0, help="Tokens to decode.")] = 128,
-    depth: Annotated[int, typer.Option(min=0, help="Tokens already in the context before each test.")] = 0,
+    prompt_tokens: Annotated[int, count_option("--prompt-tokens", "-p", min=0, help="Tokens to prefill.")] = 512,
+    tokens: Annotated[int, count_option("--tokens", "-n", min=0, help="Tokens to decode.")] = 128,
+    depth: Annotated[int, count_option(min=0, help="Tokens already in the context before each test.")] = 0,
     repeat: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     kernels: options.Kernels = "fast",
     threads: options.Threads = None,

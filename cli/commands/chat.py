@@ -1,8 +1,6 @@
 """`cutaway chat`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,18 +8,6 @@ import typer
 from .. import options
 
 PANEL = "Run"
-
-
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() its line editing)
-        print("Type a message. Ctrl-C stops a reply; Ctrl-D or /quit leaves.", file=sys.stderr)
-    with suppress(EOFError, KeyboardInterrupt):
-        while (line := input("> " if interactive else "").strip()) not in ("/quit", "/exit"):
-            if line:
-                yield line
 
 
 def command(
@@ -42,9 +28,11 @@ def command(
     chunk: options.Chunk = 512,
 ) -> None:
     """Talk for several turns, reusing the cache."""
-    from ...engine import Conversation, Sampling
+    from ...engine import Conversation, EngineError, Sampling
+    from ...viz.text import printable
     from ..answering import report_speed, stream_answer
     from ..loading import load_model
+    from ..prompts import typed_lines
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     conversation = Conversation(
@@ -57,11 +45,15 @@ def command(
         draft_tokens=draft_tokens,
         chunk=chunk,
     )
-    for line in _lines():
-        reply = conversation.say(line, tokens)
+    for line in typed_lines():
         try:
+            reply = conversation.say(line, tokens)
             stream_answer(reply)
         except KeyboardInterrupt:
             print()
+        except EngineError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"Error: {printable(str(error))}", file=sys.stderr)  # one bad turn needn't end the talk
         else:
             report_speed(reply)

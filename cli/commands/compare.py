@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import options, servers
+from ..counts import count_option
 
 PANEL = "Cost"
 _SWEEP = "Sweeps"
@@ -22,19 +23,21 @@ class Variable(StrEnum):
 def command(
     context: typer.Context,
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     prompt_tokens: Annotated[
-        int | None, typer.Option("--prompt-tokens", "-p", min=1, help="Use this many random tokens as the prompt.")
+        int | None, count_option("--prompt-tokens", "-p", min=1, help="Use this many random tokens as the prompt.")
     ] = None,
     tokens: Annotated[
         int | None,
-        typer.Option("--tokens", "-n", min=1, help="The most tokens to generate.", show_default="128; 16 in a sweep"),
+        count_option("--tokens", "-n", min=1, help="The most tokens to generate.", show_default="128; 16 in a sweep"),
     ] = None,
     raw: options.Raw = False,
     every_kind: Annotated[bool, typer.Option("--all", help="Show every kind of operation, with its counts.")] = False,
     recalibrate: Annotated[bool, typer.Option("--recalibrate", help="Measure the machine afresh first.")] = False,
     sweep: Annotated[
-        Variable | None, typer.Option(help="Measure a curve over one setting.", rich_help_panel=_SWEEP)
+        Variable | None,
+        typer.Option(help="Measure a curve over one setting.", case_sensitive=False, rich_help_panel=_SWEEP),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Also draw the curve to this .png, .svg or .pdf.", rich_help_panel=_SWEEP)
@@ -58,6 +61,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, then show what it cost beside the estimate, and what limited it."""
+    from ..prompts import given_prompt
+
+    prompt = given_prompt(prompt, prompt_file, piped=prompt_tokens is None and not sweep)
     if prompt is not None and prompt_tokens is not None:
         raise typer.BadParameter("Give a prompt or -p, not both.")
     if plot and not sweep:
@@ -91,7 +97,17 @@ def command(
     from ..loading import load_model
 
     if sweep:
-        unused = ("prompt", "raw", "draft", "draft_tokens", "every_kind", "machine", "save_machine", "save_trace")
+        unused = (
+            "prompt",
+            "prompt_file",
+            "raw",
+            "draft",
+            "draft_tokens",
+            "every_kind",
+            "machine",
+            "save_machine",
+            "save_trace",
+        )
         _refuse(context, f"--sweep {sweep.value}", *unused, *sampling, *("chunk", "tokens") * (sweep == "chunk"))
         check_figure_path(plot)
         loaded = load_model(model, kernels, threads)
@@ -117,10 +133,9 @@ def command(
         {"draft": draft, "draft_tokens": draft_tokens},
         recalibrate=recalibrate,
         every_kind=every_kind,
+        save_trace=save_trace,
         as_json=as_json,
     )
-    if save_trace:
-        trace.save(save_trace)
     servers.save_engine_profile(save_machine, trace, like=machine)
 
 

@@ -6,19 +6,22 @@ from typing import Annotated, Any
 import typer
 
 from .. import options, servers
+from ..counts import count_option
 
 PANEL = "Look inside"
+_SOURCES = "Other things to show"
 
 
 def _source(*names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Other things to show", **settings)
+    return typer.Option(*names, help=help, rich_help_panel=_SOURCES, **settings)
 
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     tokens: Annotated[
-        int | None, typer.Option("--tokens", "-n", min=1, help="The most tokens to generate.", show_default="64")
+        int | None, count_option("--tokens", "-n", min=1, help="The most tokens to generate.", show_default="64")
     ] = None,
     raw: options.Raw = False,
     export: Annotated[
@@ -32,7 +35,10 @@ def command(
         str | None, _source(metavar="ID", help="Estimate -m on this machine. Or: price a trace or server on it.")
     ] = None,
     prompt_tokens: Annotated[
-        int | None, _source("--prompt-tokens", "-p", min=0, help="The prompt's length in a what-if.")
+        int | None,
+        count_option(
+            "--prompt-tokens", "-p", min=0, help="The prompt's length in a what-if.", rich_help_panel=_SOURCES
+        ),
     ] = None,
     preset: Annotated[str | None, _source(metavar="NAME", help="Start from a what-if, such as cold-start.")] = None,
     trace: Annotated[list[Path] | None, _source(metavar="FILE", help="Show a saved trace. Repeatable.")] = None,
@@ -54,9 +60,11 @@ def command(
 ) -> None:
     """Watch a request go from the disk to the last token, in a browser."""
     from ..console.start import Opening, serve, write_export
+    from ..prompts import given_prompt
 
+    runs_a_prompt = not (machine or preset or trace or prompt_tokens is not None)
     opening = Opening(
-        prompt=prompt,
+        prompt=given_prompt(prompt, prompt_file, piped=runs_a_prompt),
         model=model,
         tokens=tokens,
         draft=draft,

@@ -6,16 +6,18 @@ from typing import Annotated
 import typer
 
 from .. import options
+from ..counts import count_option
 
 PANEL = "Look inside"
 
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     models: Annotated[
         list[str] | None, typer.Option("--model", "-m", help="Give it twice: the reference, then the other.")
     ] = None,
-    tokens: Annotated[int, typer.Option("--tokens", "-n", min=1, help="Tokens of the answer to compare on too.")] = 32,
+    tokens: Annotated[int, count_option("--tokens", "-n", min=1, help="Tokens of the answer to compare on too.")] = 32,
     raw: options.Raw = False,
     kernels: options.Kernels = "fast",
     threads: options.Threads = None,
@@ -27,9 +29,11 @@ def command(
     from ...engine import EngineError, differences
     from ...viz.predictions import difference_view
     from ..loading import choose_prompt, load_model
+    from ..prompts import given_prompt
 
     if not models or len(models) != 2:
         raise EngineError("Name two models, as in: cutaway diff -m smollm2-135m:f16 -m smollm2-135m:q4_0")
+    prompt = given_prompt(prompt, prompt_file)
     first, second = (load_model(name, kernels, threads) for name in models)
     differences.check_same_model(first, second)
     answer = first.generate(choose_prompt(prompt, first), tokens, raw=raw)

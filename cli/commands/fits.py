@@ -68,7 +68,7 @@ def command(
     )
     machines = [trace.find_machine(name) for name in _chosen(machine, machine_ids(), "--machine")]
     shapes = {name: estimating.shape_named(name, quant, bits) for name in _chosen(model, model_ids(), "-m")}
-    rows = trace.fits(request, machines, shapes, sort=sort, add_measured=not model)
+    rows = trace.fits(request, machines, shapes, sort=sort.lower(), add_measured=not model)
     if fitting or min_rate is not None:
         rows = [row for row in rows if row["fits"] and row["decode_tokens_per_s"] >= (min_rate or 0)]
     total, kept = len(rows), "first"
@@ -94,13 +94,19 @@ def command(
             typer.echo(f"These are the {kept} of {total:,} rows by {sort}; --top 0 shows all.")
 
 
+def _id_of(text: str, ids: list[str]) -> str:
+    from ...trace.user_files import match_id
+
+    return text if os.path.exists(text) else match_id(text, ids) or text
+
+
 def _chosen(given: Sequence[str] | None, ids: list[str], option: str) -> list[str]:
     from ...trace import TraceError
 
     names = []
     for text in given or ["*"]:
         is_pattern = bool(set(text) & set("*?[")) and not os.path.exists(text)
-        matches = [each for each in ids if fnmatch(each.lower(), text.lower())] if is_pattern else [text]
+        matches = [each for each in ids if fnmatch(each.lower(), text.lower())] if is_pattern else [_id_of(text, ids)]
         if not matches:
             raise TraceError(f"Nothing matches {option} {text!r}. See `cutaway machines`, with or without --models.")
         names += matches

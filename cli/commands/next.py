@@ -17,6 +17,7 @@ PANEL = "Look inside"
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     raw: options.Raw = False,
     top: Annotated[int, typer.Option(min=1, help="How many tokens to list.")] = 20,
@@ -43,8 +44,10 @@ def command(
     from ...viz.predictions import stages_view
     from ..answering import effect_of, print_effect
     from ..loading import choose_prompt, load_model
+    from ..prompts import given_prompt
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    prompt = given_prompt(prompt, prompt_file)
     loaded = load_model(model, kernels, threads)
     ids = loaded.prompt_ids(choose_prompt(prompt, loaded), raw)
     experiment = experimenting.experiment_from(

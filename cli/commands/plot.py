@@ -18,6 +18,7 @@ _WHICH = "What to draw"
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write to.")] = Path("figures"),
     format: Annotated[str, typer.Option(help="png or svg.")] = "png",
@@ -60,13 +61,15 @@ def command(
     from ...engine import Sampling
     from .. import plotting
     from ..loading import choose_prompt, load_model
+    from ..prompts import given_prompt
 
     format = format.lower().lstrip(".")
     if format not in ("png", "svg"):
         raise trace.TraceError(f"--format is png or svg, not {format!r}.")
-    wanted = [name.strip().replace("_", "-") for names in only or () for name in names.split(",")]
+    wanted = [name.strip().lower().replace("_", "-") for names in only or () for name in names.split(",")]
     if unknown := [name for name in wanted if name not in FIGURES]:
         raise trace.TraceError(f"There is no figure {unknown[0]!r}. The figures are: {', '.join(FIGURES)}.")
+    prompt = given_prompt(prompt, prompt_file, piped=not saved)
     if saved and (prompt is not None or model or draft or heads or token is not None):
         raise trace.TraceError(
             "--trace draws a run that is over. Leave out the prompt, -m, --draft, --head and --token."

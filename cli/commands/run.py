@@ -11,6 +11,7 @@ PANEL = "Run"
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     tokens: options.NewTokens = 128,
     raw: options.Raw = False,
@@ -39,10 +40,12 @@ def command(
     """Answer a prompt."""
     from ...engine import Sampling
     from ...engine.differences import experiment_effect
-    from ..answering import answer_data, print_effect, report_speed, stream_answer
+    from ..answering import answer_data, keeping, print_effect, report_speed, stream_answer
     from ..loading import choose_prompt, load_model
+    from ..prompts import given_prompt
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    prompt = given_prompt(prompt, prompt_file)
     loaded = load_model(model, kernels, threads)
     ids = loaded.prompt_ids(choose_prompt(prompt, loaded), raw)
     experiment = experimenting.experiment_from(
@@ -51,20 +54,19 @@ def command(
     seed = random.getrandbits(32) if seed is None else seed  # an experiment and the plain run draw alike
     settings = {"seed": seed, "draft": draft, "draft_tokens": draft_tokens, "chunk": chunk, "cache_format": cache}
     answer = loaded.stream(ids, tokens, sampling, **settings, **experiment.on(loaded))
-    first = next(iter(answer))
-    if as_json:
-        answer.finish()
-    else:
-        stream_answer(chain([first], answer))
-        report_speed(answer)
-    if save_trace:
-        answer.trace.save(save_trace)
+    with keeping(answer, save_trace, as_json):
+        first = next(iter(answer))
+        if as_json:
+            answer.finish()
+        else:
+            stream_answer(chain([first], answer))
+            report_speed(answer)
 
-    effect = None
-    if experiment:
-        plain = loaded.stream(ids, len(answer.ids), sampling, ignore_end=True, **settings)
-        effect = {"changes": experiment.changes} | experiment_effect(answer, first.logits, plain)
-    if as_json:
-        print(json.dumps(answer_data(answer) | ({"experiment": effect} if effect else {})))
-    elif effect:
-        print_effect(effect, stderr=True)
+        effect = None
+        if experiment:
+            plain = loaded.stream(ids, len(answer.ids), sampling, ignore_end=True, **settings)
+            effect = {"changes": experiment.changes} | experiment_effect(answer, first.logits, plain)
+        if as_json:
+            print(json.dumps(answer_data(answer) | ({"experiment": effect} if effect else {})))
+        elif effect:
+            print_effect(effect, stderr=True)

@@ -8,19 +8,21 @@ from typing import Annotated
 import typer
 
 from .. import experimenting, options
+from ..counts import count_option
 
 PANEL = "Look inside"
 
 
 def command(
     prompt: options.Prompt = None,
+    prompt_file: options.PromptFile = None,
     model: options.Model = None,
     layer: Annotated[int | None, typer.Option("--layer", "-l", help="Where to start.", show_default="0")] = None,
     at: Annotated[str | None, typer.Option(help="A step, such as attention.weights or output.", metavar="NAME")] = None,
     head: Annotated[int, typer.Option(help="Whose values to show.")] = 0,
     token: Annotated[int | None, typer.Option(help="Its position.", show_default="the prompt's last")] = None,
     decode: Annotated[bool, typer.Option("--decode", help="Start at the first generated token.")] = False,
-    tokens: Annotated[int, typer.Option("--tokens", "-n", min=0, help="Generated tokens to step through.")] = 4,
+    tokens: Annotated[int, count_option("--tokens", "-n", min=0, help="Generated tokens to step through.")] = 4,
     raw: options.Raw = False,
     no_cache: experimenting.NoCache = False,
     no_rope: experimenting.NoRope = False,
@@ -41,10 +43,12 @@ def command(
     from ...viz.stepper import layout, transcript
     from ..answering import effect_of, print_effect
     from ..loading import choose_prompt, load_model
+    from ..prompts import given_prompt
     from ..walking import walk_through
 
     if decode and token is not None:
         raise EngineError("--decode and --token both say where to start. Choose one.")
+    prompt = given_prompt(prompt, prompt_file)
     loaded = load_model(model, kernels, threads)
     if layer is not None:
         check_head(loaded, layer, head)

@@ -14,7 +14,11 @@ PANEL = "Look inside"
 
 
 def command(
-    text: Annotated[str, typer.Argument(help="The text; with --embedding, a word or a sum: king - man + woman.")],
+    text: Annotated[
+        str | None,
+        typer.Argument(help="The text; with --embedding, a word or a sum: king - man + woman.", show_default=False),
+    ] = None,
+    prompt_file: options.PromptFile = None,
     models: Annotated[
         list[str] | None,
         typer.Option("--model", "-m", help="A model. Repeat it to compare several.", show_default="smollm2-135m"),
@@ -32,7 +36,12 @@ def command(
     from ...engine.neighbours import embedding_neighbours
     from ...viz.token_tables import embedding_view, tokens_view
     from ..loading import choose_model
+    from ..prompts import given_prompt
 
+    if text is None or prompt_file:  # here any argument is a text to cut, even a dash
+        text = given_prompt(text, prompt_file)
+    if text is None:
+        raise typer.BadParameter("Give a TEXT, pipe one in, or name a file with --prompt-file.")
     if chat and embedding:
         raise EngineError("--chat is for a text and --embedding for a word. Choose one.")
     results = []

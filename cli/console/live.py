@@ -1,18 +1,14 @@
 """A run of the engine that goes forward only when the page asks, so that a pause or a closed tab stops it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import psutil
 
-from ...engine import Generation, Model, Sampling, Session, Token
+from ...engine import Generation, Model, Sampling, Session
 from ...engine.deltanet import DeltaState
 from ...engine.generation import make_drafter
-from ...engine.sampling import Candidates
-from ...engine.speculation import Guess, ModelDrafter, MtpDrafter
+from ...engine.speculation import ModelDrafter, MtpDrafter
 from ...trace import Trace
 from ...viz.console.room import Room
 from ...viz.console.scene import Load, Scene
@@ -24,32 +20,6 @@ from .setup import MOST_LIVE_TOKENS, Setup, SetupError
 _LONGEST_WAIT = 0.25  # seconds of work before the page gets what there is
 
 
-@dataclass(frozen=True)
-class _Dictated(Sampling):
-    """Follows a given text for as long as that lasts."""
-
-    text: tuple[int, ...] = ()
-
-    def candidates(self, logits: np.ndarray, history: Sequence[int] = ()) -> Candidates:
-        if len(history) < len(self.text):
-            return Candidates.certain(self.text[len(history)])
-        return super().candidates(logits, history)
-
-
-class _Steered(Generation):
-    """An answer whose start is dictated. The drafter isn't told, so its guesses stay its own."""
-
-    forced: Sequence[int] = ()
-
-    def _settle(self, text: list[int], guesses: list[Guess], logits: np.ndarray) -> list[Token]:
-        free = self.sampling
-        self.sampling = _Dictated(**vars(free), text=(*self.prompt_ids, *self.forced))
-        try:
-            return super()._settle(text, guesses, logits)
-        finally:
-            self.sampling = free
-
-
 class LiveRun:
     def __init__(
         self, model: Model, draft: Model | str | None, setup: Setup, load_seconds: float | None, cache: str | None
@@ -57,7 +27,7 @@ class LiveRun:
         if not 1 <= setup.tokens <= MOST_LIVE_TOKENS:
             raise SetupError(f"The console runs answers of 1 to {MOST_LIVE_TOKENS:,} tokens, not {setup.tokens:,}.")
         session = Session(model, chunk=setup.chunk, cache_format=cache)
-        self.answer = _Steered(
+        self.answer = Generation(
             session,
             model.prompt_ids(setup.prompt, setup.raw),
             setup.tokens,
@@ -67,7 +37,7 @@ class LiveRun:
             draft_tokens=4 if setup.draft_tokens is None else setup.draft_tokens,
         )
         if forced := setup.forced_ids:
-            self.answer.forced = model.check_ids(forced)
+            self.answer.dictated = model.check_ids(forced)
         self._most_tokens, self._load_seconds = setup.tokens, load_seconds
         self._choices: list[
             dict[str, Any]
@@ -83,7 +53,7 @@ class LiveRun:
         wanted, answer.sampling = len(answer.ids) + tokens, sampling or answer.sampling
         for token in answer:
             stages = sampling_stages(answer.session.model, answer.sampling, token.logits, token.id)
-            self._choices.append(stages | {"dictated": len(answer.ids) <= len(answer.forced)})
+            self._choices.append(stages | {"dictated": len(answer.ids) <= len(answer.dictated)})
             self._texts.append(token.text)
             enough = len(answer.ids) >= wanted or (not patient and perf_counter() - started > _LONGEST_WAIT)
             if enough and token.origin != "accepted":

@@ -1,7 +1,6 @@
 """From the command's arguments to a studio and its first set-up, and then to a server or a file."""
 
 import logging
-import os
 import threading
 import webbrowser
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from ...trace.user_files import match_id
 from ...viz.console.presets import PRESETS
 from ...viz.text import quantity
 from .. import servers
-from ..estimating import shape_named
+from ..estimating import names_gguf, shape_named
 from ..loading import EXAMPLE_PROMPT, choose_model
 from .export import export_html
 from .live import LiveRun
@@ -104,11 +103,11 @@ class Opening:
 
     def _preset(self) -> dict[str, Any]:
         presets = {each["id"]: each["setup"] for each in PRESETS}
-        if self.preset is not None and self.preset not in presets:
+        if (preset := match_id(self.preset or "", presets)) is None and self.preset is not None:
             raise SetupError(f"There is no preset {self.preset!r}. There are: {', '.join(presets)}.")
         if self.source == "what-if" and self.prompt is not None:
             raise SetupError("A what-if takes a length, -p N, and not a prompt. To run the prompt, give it alone.")
-        return presets.get(self.preset or "", {})
+        return presets.get(preset or "", {})
 
     def _server(self) -> tuple[str, Callable[[Setup], Trace]] | None:
         if self.source != "server":
@@ -138,8 +137,7 @@ class Opening:
 
 
 def _is_gguf(name: str) -> bool:
-    is_file = os.path.isfile(os.path.expanduser(name)) and not name.lower().endswith((".toml", ".json"))
-    return is_file or name.lower().partition(":")[0] in ("pocket", "hf", "ollama")
+    return names_gguf(name) or name.lower().startswith("hf:")
 
 
 def write_export(opening: Opening, path: Path) -> None:

@@ -1,0 +1,56 @@
+"""Standard output and error as they really are: a pipe that may close, or a console that lacks most of Unicode."""
+
+import codecs
+import io
+import logging
+import os
+import sys
+import unicodedata
+import warnings
+
+from ..viz.text import printable
+
+# One character for one, so that columns stay in line.
+_STAND_INS = {"·●": ".", "×⊗": "x", "−─━": "-", "…": "~", "→▸›»↳↗↘": ">", "←‹≤↖↙": "<", "↑▲": "^", "↓": "v", "÷": "/"}
+_STAND_INS |= {"│▏▎▍": "|", "┌": "+", "█▉▊▋▌▓▆▇▀": "#", "▒▄▅": "=", "░▁▂▃": "_", "µ": "u", "ε": "e", "θ": "t", "Σ": "S"}
+
+
+def _stand_in(character: str) -> str:
+    plain = unicodedata.normalize("NFKD", character)[0]  # without an accent, or down from a superscript
+    return next((ascii for each, ascii in _STAND_INS.items() if character in each), plain if plain.isascii() else "?")
+
+
+def _nearest_ascii(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    return "".join(map(_stand_in, error.object[error.start : error.end])), error.end
+
+
+class _Notices(logging.Handler):
+    """Progress and warnings, on standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(self.format(record)), file=sys.stderr)
+
+
+def prepare() -> None:
+    codecs.register_error("nearest_ascii", _nearest_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="nearest_ascii")
+    # numpy would quote our source at each NaN. If one reaches the logits, the error says where it came from.
+    warnings.filterwarnings(
+        "ignore", "overflow|invalid value|divide by zero", RuntimeWarning, r"(cutaway|gguf|numpy)\."
+    )
+    logging.basicConfig(format="%(message)s", handlers=[_Notices()])
+    logging.getLogger("cutaway").setLevel(logging.INFO)
+
+
+def flush() -> None:
+    """Left to Python's exit, a closed pipe or a full disk would be reported as an exception that it ignored."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
