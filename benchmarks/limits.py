@@ -14,6 +14,7 @@ from cutaway import engine
 from cutaway.engine.kernels.simd.compiler import kernel
 from cutaway.engine.kernels.simd.control import loop
 from cutaway.engine.kernels.simd.instructions import lane_sum, prefetch
+from cutaway.engine.kernels.simd.processor import LOOK_AHEAD
 from cutaway.engine.kernels.simd.threads import BOARD, in_parallel
 from cutaway.engine.kernels.simd.values import Pointer, running_sum
 
@@ -23,12 +24,14 @@ SAMPLINGS = {"greedy": (), "temperature": (0.8,), "top-k and top-p": (0.8, 40, 0
 
 @kernel
 def _add_up(board: Pointer, rows: Pointer, sums: Pointer) -> None:
-    """Nothing but reading, on the same threads as the model."""
+    """Nothing but reading, on the same threads as the model, and in four runs at once, which is fastest."""
+    part = rows.shape[1] // 4
     for row, _ in in_parallel(board, rows.shape[0], rows.size > 0):
-        total = running_sum(32)
-        for i in loop(row * rows.shape[1], (row + 1) * rows.shape[1], 32):
-            prefetch(rows + i, 8192, 128)
-            total.value += rows.load(i, 32)
+        total = running_sum(16)
+        for i in loop(row * rows.shape[1], row * rows.shape[1] + part, 16):
+            for run in range(4):
+                prefetch(rows + i + run * part, LOOK_AHEAD)
+                total.value += rows.load(i + run * part, 16)
         sums[row] = lane_sum(total.value)
 
 
@@ -77,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure decode against the machine's limits.")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--threads", type=int, default=2)
-    options, gigabyte = parser.parse_args(), np.ones((2**12, 2**16), np.float32)
+    options, gigabyte = parser.parse_args(), np.ones((2**8, 1_000_000), np.float32)
     for name in options.models:
         model = engine.load(name, threads=options.threads)
         recorded, silent = engine.Session(model), engine.Session(model, record=False)

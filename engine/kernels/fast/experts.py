@@ -14,7 +14,7 @@ from ..simd.values import Pointer, Variable, constant, i32, i64, running_sum, wh
 from .activations import Staging
 from .checks import expect, expect_indices, require
 from .projection import projection
-from .tiles import WORTH_SHARING, Product, layout_for
+from .tiles import WORTH_SHARING, Product, layout_for, tile_of
 
 
 @kernel
@@ -80,17 +80,18 @@ def _expert_projection(
     *,
     format: str,
 ) -> None:
-    product, (stored, tile_count, tile_bytes) = Product(layout_for(format), x, staged, y), tiles.shape
+    product, (stored, _, tile_count, _) = Product(layout_for(format), x, staged, y), tiles.shape
+    expert_bytes = tiles.size // stored
     count, ends, used, order = (notes + part * stored for part in range(4))
     count.size = stored
     busy = _group_by_expert(experts, count, ends, used, order).value
     product.stage(board)
     places_for_each_row = experts.shape[1] // x.shape[1]  # k on the way up, 1 on the way down
-    for item, scratch in in_parallel(board, busy * tile_count, experts.size * tile_count * tile_bytes > WORTH_SHARING):
+    for item, scratch in in_parallel(board, busy * tile_count, experts.size * expert_bytes > WORTH_SHARING):
         expert, tile = used[item // tile_count], item % tile_count
         places = order + ends[expert] + -count[expert]
         product.multiply_tile(
-            tiles + (expert * tile_count + tile) * tile_bytes,
+            tile_of(tiles + expert * expert_bytes, tiles.shape[1:], tile),
             tile * TILE,
             count[expert],
             lambda token, places=places: (

@@ -8,24 +8,27 @@ So a format is two short functions. `quad` gives four neighbouring integers as t
 gives a group's scale and minimum. They read like code for one row, but each lane of their vectors is another row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..simd.instructions import from_half, look_up
-from ..simd.values import Index, Pointer, Value, as_value, f32, i32, u8, u16, u32
+from ..simd.values import Index, Kind, Pointer, Value, as_value, f32, i32, joined, u8, u16, u32
 
 
 class Block(NamedTuple):
     """One block of several rows, interleaved field by field. With one row, that is the file's own layout."""
 
-    start: Pointer
-    rows: int
+    starts: Sequence[Pointer]  # the rows may lie in several places
+    rows: int  # in each of those
+
+    def field(self, offset: Index, kind: Kind) -> Value:
+        return joined([(start + offset * self.rows).view(kind).load(0, self.rows) for start in self.starts])
 
     def word(self, offset: Index) -> Value:
-        return (self.start + offset * self.rows).view(u32).load(0, self.rows)
+        return self.field(offset, u32)
 
     def short(self, offset: int) -> Value:
-        return (self.start + offset * self.rows).view(u16).load(0, self.rows)
+        return self.field(offset, u16)
 
     def half(self, offset: int) -> Value:
         return from_half(self.short(offset))

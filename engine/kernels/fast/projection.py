@@ -12,14 +12,14 @@ from ..simd.values import Pointer, ceil_divide, minimum, where
 from .activations import Staging
 from .checks import expect
 from .elementwise import add_bias
-from .tiles import WORTH_SHARING, Product, layout_for
+from .tiles import WORTH_SHARING, Product, layout_for, tile_of
 
 L2_CACHE = 2**19  # bytes to count on
 
 
 @kernel_family
 def _projection(board: Pointer, tiles: Pointer, x: Pointer, staged: Pointer, y: Pointer, *, format: str) -> None:
-    product, tokens, (tile_count, tile_bytes) = Product(layout_for(format), x, staged, y), x.shape[0], tiles.shape
+    product, tokens, tile_count = Product(layout_for(format), x, staged, y), x.shape[0], tiles.shape[1]
     product.stage(board)
     # A batch of tokens visits every tile before the next starts, so that its activations stay in the L2 cache.
     batch = where(product.row_bytes * 256 <= L2_CACHE, 256, 132)
@@ -27,7 +27,7 @@ def _projection(board: Pointer, tiles: Pointer, x: Pointer, staged: Pointer, y: 
     for item, scratch in in_parallel(board, items, tiles.size * tokens > WORTH_SHARING):
         first, tile = item // tile_count * batch, item % tile_count
         product.multiply_tile(
-            tiles + tile * tile_bytes,
+            tile_of(tiles, tiles.shape, tile),
             tile * TILE,
             minimum(tokens - first, batch),
             lambda token, first=first: (first + token, first + token),

@@ -8,20 +8,28 @@ loaded from there serves several tokens, whose running sums stay in registers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from ..simd.control import either, in_batches, in_steps, loop
 from ..simd.instructions import UNSIGNED_WEIGHTS_ONLY, ByteDot, prefetch
-from ..simd.processor import BYTE_TOKENS, CACHE_LINE, FLOAT_TOKENS, TILE
+from ..simd.processor import BYTE_TOKENS, CACHE_LINE, FLOAT_TOKENS, LOOK_AHEAD, TILE
 from ..simd.values import Index, Pointer, Value, constant, f32, i8, i32, local_array, running_sum, u8, u32
 from .activations import round_to_bytes, rounded_size, space_out, spaced_size
 from .formats import FORMATS, SIGNED, Block, Floating, Quantised, Scales
 
+Tile = Sequence[Pointer]  # where its rows start, in each of the matrix's planes
+
+PLANES = 2  # see packing.py
 FEW_TOKENS = 6
 UNPACKED_TOKENS = 4  # enough to keep the multipliers busy
-LOOK_AHEAD = 8192  # bytes; more than memory delivers while one request is on its way
 WORTH_SHARING = 2**15  # weight bytes times tokens, below which starting other threads costs more than it saves
 RUN = 64  # weights of a block that are unrolled: all 256 of a large one would overflow the registers
+
+
+def tile_of(matrix: Pointer, shape: Sequence[Value], number: Value) -> Tile:
+    _, tile_count, part_bytes = shape
+    return [matrix + (plane * tile_count + number) * part_bytes for plane in range(PLANES)]
 
 
 def layout_for(format: str) -> Quantised | Floating:
@@ -40,21 +48,26 @@ class Group(NamedTuple):
     scales: Callable[[], Scales]
 
 
-def _groups(layout: Quantised, tile: Pointer, inputs: Value, fetch: bool) -> Iterator[Group]:
+def _block(layout: Quantised | Floating, tile: Tile, index: Value) -> Block:
+    rows = TILE // len(tile)
+    return Block([part + index * (layout.size * rows) for part in tile], rows)
+
+
+def _groups(layout: Quantised, tile: Tile, inputs: Value, fetch: bool) -> Iterator[Group]:
     """Loop over a tile's groups. With `fetch`, each quad asks for its share of the cache lines further on."""
     run, per_block = min(RUN, layout.weights), layout.weights // layout.group
-    run_bytes = layout.size * TILE * run // layout.weights
+    run_bytes = layout.size * TILE // len(tile) * run // layout.weights
     ahead = LOOK_AHEAD + (run_bytes * 2 if per_block > 1 else 0)  # a large block is not read in order
-    lines = range(0, run_bytes if fetch else 0, CACHE_LINE)
+    lines = list(product(range(0, run_bytes if fetch else 0, CACHE_LINE), range(len(tile))))
 
     def quads(block: Block, run_number: Index, start: int) -> Iterator[Value]:
         for i in range(start, start + layout.group, 4):
-            for line in lines[len(lines) * i // run : len(lines) * (i + 4) // run]:
-                prefetch(block.start, run_number * run_bytes + (ahead + line))
+            for line, part in lines[len(lines) * i // run : len(lines) * (i + 4) // run]:
+                prefetch(block.starts[part], run_number * run_bytes + (ahead + line))
             yield layout.quad(block, run_number * run + i)
 
     for index in loop(inputs // layout.weights):
-        block = Block(tile + index * (layout.size * TILE), TILE)
+        block = _block(layout, tile, index)
         if per_block == 1:
             yield Group(index, quads(block, 0, 0), lambda block=block: layout.scales(block, 0))
             continue
@@ -82,7 +95,7 @@ def _load_scales(layout: Quantised, place: Pointer) -> Scales:
     return place.view(f32).load(0, TILE), place.view(f32).load(TILE, TILE) if layout.has_minimum else None
 
 
-def _byte_product(layout: Quantised, tile: Pointer, inputs: Value, rows: Sequence[Pointer], fetch: bool) -> list[Value]:
+def _byte_product(layout: Quantised, tile: Tile, inputs: Value, rows: Sequence[Pointer], fetch: bool) -> list[Value]:
     sums = [running_sum(TILE) for _ in rows]
     for group in _groups(layout, tile, inputs, fetch):
         xs = [row + group.number * (layout.group + 8) for row in rows]
@@ -100,24 +113,25 @@ def _byte_product(layout: Quantised, tile: Pointer, inputs: Value, rows: Sequenc
     return [total.value for total in sums]
 
 
-def _float_product(layout: Floating, tile: Pointer, inputs: Value, rows: Sequence[Pointer], fetch: bool) -> list[Value]:
+def _float_product(layout: Floating, tile: Tile, inputs: Value, rows: Sequence[Pointer], fetch: bool) -> list[Value]:
     sums = [running_sum(TILE) for _ in rows]
     for first, width in in_steps(inputs, [4]):
-        if fetch:
-            prefetch(tile + first * (layout.size * TILE), LOOK_AHEAD, width * layout.size * TILE)
+        for start in _block(layout, tile, first).starts if fetch else ():
+            prefetch(start, LOOK_AHEAD, width * layout.size * TILE // len(tile))
         for index in (first + offset for offset in range(width)):
-            weights = layout.value(Block(tile + index * (layout.size * TILE), TILE))
+            weights = layout.value(_block(layout, tile, index))
             for total, row in zip(sums, rows, strict=True):
                 total.value += weights * row.view(f32)[index]
     return [total.value for total in sums]
 
 
-def _unpack(layout: Quantised | Floating, tile: Pointer, inputs: Value, scratch: Pointer) -> Quantised | Floating:
+def _unpack(layout: Quantised | Floating, tile: Tile, inputs: Value, scratch: Pointer) -> Quantised | Floating:
     """Write the tile to scratch in a format that takes no work to read, and return that format."""
     if isinstance(layout, Floating):
         for index in loop(inputs):
-            block = Block(tile + index * (layout.size * TILE), TILE)
-            prefetch(block.start, LOOK_AHEAD, layout.size * TILE)
+            block = _block(layout, tile, index)
+            for start in block.starts:
+                prefetch(start, LOOK_AHEAD)
             scratch.view(f32)[index * TILE] = layout.value(block)
         return FORMATS["F32"]
     size = layout.group + (8 if layout.has_minimum else 4)
@@ -130,7 +144,7 @@ def _unpack(layout: Quantised | Floating, tile: Pointer, inputs: Value, scratch:
         weights=layout.group,
         size=size,
         quad=Block.word,
-        scales=lambda block, _: _load_scales(layout, block.start + layout.group * TILE),
+        scales=lambda block, _: _load_scales(layout, block.starts[0] + layout.group * TILE),
     )
 
 
@@ -155,7 +169,7 @@ class Product(NamedTuple):
 
     def multiply_tile(
         self,
-        tile: Pointer,
+        tile: Tile,
         first_output: Value,
         tokens: Value,
         rows_of: Callable[[Value], tuple[Value, Value]],
@@ -164,7 +178,7 @@ class Product(NamedTuple):
         """`rows_of(n)` says which row of x the nth token is, and which row of y."""
         inputs = self.x.shape[-1]
         for few in either(tokens <= FEW_TOKENS):
-            layout, weights = (self.layout, tile) if few else (_unpack(self.layout, tile, inputs, scratch), scratch)
+            layout, weights = (self.layout, tile) if few else (_unpack(self.layout, tile, inputs, scratch), [scratch])
             widest = BYTE_TOKENS if few else FLOAT_TOKENS if isinstance(layout, Floating) else UNPACKED_TOKENS
             for batch in in_batches(tokens, (1, widest // 2, widest) if few else (widest // 2, widest)):
                 sources, targets = zip(*map(rows_of, batch), strict=True)

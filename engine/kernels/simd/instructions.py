@@ -19,6 +19,7 @@ from .values import (
     i8,
     i16,
     i32,
+    joined,
     maximum,
     minimum,
     opaque,
@@ -137,10 +138,7 @@ def _by_register(instruction: Callable[..., Value], *operands: Value) -> Value:
         lanes = vector.lanes // registers
         return vector.pick(range(index * lanes, (index + 1) * lanes))
 
-    results = [instruction(*(part(operand, index) for operand in operands)) for index in range(registers)]
-    while len(results) > 1:
-        results = [a.pick(range(2 * a.lanes), b) for a, b in zip(results[::2], results[1::2], strict=True)]
-    return results[0]
+    return joined([instruction(*(part(operand, index) for operand in operands)) for index in range(registers)])
 
 
 def look_up(table: Sequence[int], indices: Value) -> Value:

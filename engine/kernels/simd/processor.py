@@ -16,15 +16,16 @@ class InstructionSet(NamedTuple):
     # Tokens whose running sums for one tile fit in the registers. Bytes need two sums: within a group, and across.
     float_tokens: int
     byte_tokens: int
+    look_ahead: int  # bytes. More than memory delivers while one request is on its way, and too far is slower again.
 
 
 # Best first.
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet("avx512bw avx512vnni f16c", 16, 32, 12, 6),
-    "avx512": InstructionSet("avx512bw f16c", 16, 32, 12, 6),
-    "avx2": InstructionSet("avx2 fma f16c", 8, 16, 6, 4),
-    "neon-sdot": InstructionSet("neon dotprod", 4, 16, 6, 4),
-    "portable": InstructionSet("", 4, 8, 4, 4),
+    "avx512-vnni": InstructionSet("avx512bw avx512vnni f16c", 16, 32, 12, 6, 4096),
+    "avx512": InstructionSet("avx512bw f16c", 16, 32, 12, 6, 4096),
+    "avx2": InstructionSet("avx2 fma f16c", 8, 16, 6, 4, 1024),
+    "neon-sdot": InstructionSet("neon dotprod", 4, 16, 6, 4, 2048),
+    "portable": InstructionSet("", 4, 8, 4, 4, 1024),
 }
 
 
@@ -37,6 +38,6 @@ def usable() -> list[str]:
 SIMD = os.environ.get("CUTAWAY_SIMD") or usable()[0]
 if SIMD not in usable():
     raise EngineError(f"CUTAWAY_SIMD is {SIMD!r}, but this processor can only use: {', '.join(usable())}.")
-_, LANES, TILE, FLOAT_TOKENS, BYTE_TOKENS = INSTRUCTION_SETS[SIMD]
+_, LANES, TILE, FLOAT_TOKENS, BYTE_TOKENS, LOOK_AHEAD = INSTRUCTION_SETS[SIMD]
 X86 = SIMD.startswith("avx")
 CACHE_LINE = 64

@@ -161,6 +161,13 @@ def _alike(left: Number, right: Number) -> tuple[Value, Value]:
     return left.spread(lanes), right.spread(lanes)
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """A power of two of vectors, end to end."""
+    while len(vectors) > 1:
+        vectors = [a.pick(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
 def where(test: Value, yes: Number, no: Number) -> Value:
     yes, no = _alike(yes, no)
     lanes = max(test.lanes, yes.lanes)
