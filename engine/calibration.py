@@ -117,11 +117,12 @@ def read_stored(path: Path, fingerprint: str) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         stored = json.loads(path.read_bytes())
         memories = [Memory(**each) for each in stored["memory"].values()]
-        lists = [Point(*point) for points in stored["timings"].values() for point in points or [()]]
+        points = [Point(*point) for each in stored["timings"].values() for point in each or [()]]
+        lists = [[*point[:4], *filter(None, point[4:])] for point in points]
         lists += [numbers for each in memories for numbers in (*each[:2], [each.plain_rate], *filter(None, each[3:]))]
         sound = all(numbers and all(0 < number < math.inf for number in numbers) for numbers in lists)
         sound &= all(len(each.rates) == len(each.working_sets) for each in memories)
-        sound &= all([*map(len, each[3:])] in ([2, 2, 2, 2, 2], [2, 2, 0, 0, 0]) for each in memories)
+        sound &= all([*map(len, each[3:])] in ([2, 2, 2, 2], [2, 2, 0, 0]) for each in memories)
         sound &= isinstance(stored["busy"], bool)
         if sound and (stored["version"], stored["fingerprint"]) == (VERSION, fingerprint):
             return stored

@@ -144,24 +144,24 @@ class Bench:
         return sum(gaps) / (len(gaps) - 1)
 
     def _taped(self, blocks: list[Block], cache_format: str) -> list[float]:
-        """The same layers with a tape: the three costs that trace.local.Memory describes."""
+        """The same layers with a tape: Python's seconds for each operation written, and for a pass played."""
         run, x = Seam(self.kernels, self.threads, Recorder()), self.workshop.floats(1, len(blocks[0].attn_norm))
         states = [block.mixer.new_state(cache_format) for block in blocks]
 
         def forward(ids: np.ndarray) -> list[np.ndarray]:
             return [block(run, x, state) for block, state in zip(blocks, states, strict=True)][-1:]
 
-        def one_pass(tapes: Tapes) -> tuple[float, np.ndarray]:
+        def one_pass(tapes: Tapes) -> tuple[float, int]:
             index = len(run.recorder.passes)
             with run.one_pass(Pass(index, "decode", index, 1, 0), size=1):
                 tapes(forward, np.zeros(1, np.int32), index, states, 1)
             inside = run.recorder.trace(index).table["seconds"]
-            return max(run.recorder.passes[index].seconds - inside.sum(), 1e-9), inside
+            return max(run.recorder.passes[index].seconds - inside.sum(), 1e-9), len(inside)
 
         def one_round() -> list[float]:
             tapes = Tapes(run, blocks)
-            (writing, _), _, (playing, inside) = (one_pass(tapes) for _ in range(3))
-            return [writing / len(inside), playing, max(np.quantile(inside, 0.2), 1e-9)]
+            (writing, operations), _, (playing, _) = (one_pass(tapes) for _ in range(3))
+            return [writing / operations, playing]
 
         return _medians(one_round, 0.05)
 
@@ -190,7 +190,34 @@ class Bench:
             _, rows, _, outer, weight_bytes, *_, flops = getattr(counting, probe.benchmark.kind)(*probe.copies[0])
             batch, size = coordinates(probe.benchmark.kind, rows, outer, weight_bytes, flops)
             timings[probe.benchmark].append(Point(float(batch), float(size), cached, streamed))
+        if hasattr(self.kernels, "Tape"):
+            for benchmark, points in timings.items():
+                own, smallest = [each for each in probes if each.benchmark == benchmark], points.index(min(points))
+                points[smallest] = Point(*points[smallest][:4], *self._played(own[smallest]))
         return timings
+
+    def _played(self, probe: Probe) -> list[float]:
+        """Cached and streamed. Each copy goes on one tape, after enough ballast to chill it."""
+        kernel, ballast = getattr(self.kernels, probe.benchmark.kind), self.surroundings.layer_megabytes // 4
+        tape, alive = self.kernels.Tape(), []
+        with tape.writing():
+            for copy in range(len(probe.copies)):
+                self._stream(ballast)
+                alive.append(operands := self._as_just_written(probe, copy))
+                for _ in range(2):
+                    tape.mark()
+                    kernel(*operands)
+                    tape.mark()
+        if not tape.finish([], []):  # a format with no fast kernel
+            return [0.0, 0.0]
+
+        def one_round() -> list[float]:
+            self._stream(len(self.ballast) // 4)
+            times = np.array(tape.play([], 0, timed=True)[1]).reshape(-1, 4, 2)
+            streamed, cached = ((times[:, mark, 1] - times[:, mark, 0]) / 1e9 for mark in (1, 3))
+            return [_typical(cached.tolist()), _typical(streamed.tolist())]
+
+        return _medians(one_round, 0, most=3)
 
     def _as_just_written(self, probe: Probe, copy: int) -> Operands:
         """The operands, with activations that a kernel has this moment made, on whichever cores it uses."""

@@ -46,6 +46,9 @@ class Point(NamedTuple):
     size: float
     cached: float  # seconds
     streamed: float
+    # The same two from a tape, for a benchmark's smallest operation. 0 for the others, and for kernels with no tape.
+    played_cached: float = 0.0
+    played_streamed: float = 0.0
 
 
 class Memory(NamedTuple):
@@ -60,7 +63,6 @@ class Memory(NamedTuple):
     # Likewise for the kernels that have a tape, and empty for those without.
     python_writing: Sequence[float] = ()  # between one operation and the next, in a pass that is written to a tape
     python_playing: Sequence[float] = ()  # around a whole pass that is played from one
-    taped_call: Sequence[float] = ()  # the least that an operation takes there
 
 
 def benchmark_for(kind: str, format: str, shape: ModelShape | None) -> Benchmark:
@@ -181,7 +183,7 @@ class LocalMachine:
         prefill, decode = (np.interp(chill, [0, 1], each) for each in (memory.python_prefill, memory.python_decode))
         tokens = np.array([each.tokens for each in trace.passes])
         each, places = _blend(decode, prefill, np.minimum((tokens - 1) / _PREFILL_LIKE, 1)), _places(trace)
-        if memory.taped_call:
+        if memory.python_playing:
             tapes, operations = self._tapes(trace), np.maximum(np.bincount(places, minlength=len(tokens)), 1)
             each = np.where(tapes == "written", np.interp(chill, [0, 1], memory.python_writing), each)
             each = np.where(tapes == "played", np.interp(chill, [0, 1], memory.python_playing) / operations, each)
@@ -198,8 +200,7 @@ class LocalMachine:
         missed, chill = self.miss_share(working_set), _chill(working_set)
         memory = (table["weight_bytes"] + table["cache_bytes"]) * missed / self.bandwidth
         compute, overhead = table["flops"] / self.compute, self.between(trace)
-        played = (self._tapes(trace) == "played")[_places(trace)] & bool(self.memory.taped_call)
-        taped_call = np.interp(chill, [0, 1], self.memory.taped_call or (0, 0))
+        played = (self._tapes(trace) == "played")[_places(trace)] & bool(self.memory.python_playing)
         working = np.maximum(memory, compute)  # a plain roofline, for any kind that was never timed
         for wanted, where in _groups(trace):
             if points := self._nearest(wanted):
@@ -210,8 +211,8 @@ class LocalMachine:
                 from_memory = wanted.kind in (*PRODUCTS, "attention", "delta_rule", "router")
                 compute[where] = cached
                 working[where] = _blend(cached, streamed, (missed if from_memory else chill)[where])
-                call = _blend(min(points).cached, min(points).streamed, chill[where])
-                overhead[where] += np.where(played[where], taped_call[where], call)
+                call = np.where(played[where, None], min(points)[4:], min(points)[2:4])
+                overhead[where] += _blend(*call.T, chill[where])
         return Seconds(memory, compute, overhead, working + overhead)
 
     def _nearest(self, wanted: Benchmark) -> Sequence[Point] | None:

@@ -180,9 +180,9 @@ def calibration_view(machine: LocalMachine) -> RenderableType:
     summary.add_row("Compute", quantity(machine.compute, "FLOP/s"), "for a matrix times many tokens")
     summary.add_row("Balance", f"{number(ridge)} FLOPs", "for each byte; with fewer, memory is the limit")
     summary.add_row("Python", duration(memory.python_decode[1]), "between operations: the layer's code, and recording")
+    summary.add_row("", duration(calls[0]), "to call a kernel that has next to nothing to do")
     if memory.python_playing:
         summary.add_row("From a tape", duration(memory.python_playing[1]), "of Python for a whole pass of decode")
-    summary.add_row("", duration(calls[0]), "to call a kernel that has next to nothing to do")
 
     ladder = table("weights", "GB/s", "", left=(2,), gap=2)
     for size, rate in zip(memory.working_sets, memory.rates, strict=True):

@@ -142,7 +142,7 @@ class Tape:
     def _link(self, changing: list[Array], passing: list[Array]) -> None:
         """Point the words at memory of the tape's own for the passing values, and list those to set at each playing."""
         words, sorts = self._notes[: self._length].reshape(-1, 2).T.copy()
-        starts, sizes = np.array([(_address(each), each.nbytes) for each in changing + passing]).T
+        starts, sizes = np.array([*((_address(each), each.nbytes) for each in changing + passing), (0, 0)]).T
         order, places = np.argsort(starts), np.flatnonzero(sorts == compiler.ADDRESS)
         which = order[np.searchsorted(starts[order], words[places], side="right") - 1]
         offsets = words[places] - starts[which]
