@@ -6,8 +6,12 @@ import importlib
 import os
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..viz.text import printable
 from . import commands, terminal
@@ -15,9 +19,30 @@ from . import commands, terminal
 PANELS = ("Run", "Look inside", "Cost", "Models", "Learn")
 
 
+@contextmanager
+def _printable_complaints() -> Iterator[None]:
+    """Some versions of the parser quote a wrong argument as it is."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(message := getattr(error, "message", None), str):
+            vars(error)["message"] = printable(message)
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_complaints():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_complaints():
+            return super().invoke(ctx)
+
+
 def build(only: str | None = None) -> typer.Typer:
     """The application. Naming the command about to run saves importing the others."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="Run a real language model on your CPU, and see what every step does and costs.")(lambda: None)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     modules = {name: importlib.import_module(f".{name}", commands.__name__) for name in names if only in (name, None)}

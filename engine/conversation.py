@@ -35,6 +35,7 @@ class Conversation:
 
     def say(self, text: str, max_tokens: int = 256) -> Generation:
         """The reply, to iterate over. However much of it was generated joins the history at the next turn."""
+        self.session.model.check_not_far_too_long(text)
         if self._latest is not None:
             self.messages.append({"role": "assistant", "content": self._latest.text})
             self._latest = None

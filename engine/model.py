@@ -24,13 +24,14 @@ from .sampling import Sampling
 from .seam import KERNEL_LOCK
 from .session import Session
 from .tensors import PASSENGERS
-from .tokenizer import Tokenizer
+from .tokenizer import LONGEST_TEXT, Tokenizer
 
 if TYPE_CHECKING:
     from ..trace import ModelShape
 
 Prompt = str | Sequence[int] | np.ndarray
 
+_PIECE = 2**17  # characters
 _BESIDES_WEIGHTS = 150 * 2**20  # bytes, for the compiler and a short text
 
 
@@ -155,7 +156,20 @@ class Model:
 
     def prompt_ids(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text becomes one user turn of the chat template, unless `raw`. Ids stay as they are."""
-        return self.check_ids(self.tokenizer.encode_prompt(prompt, raw) if isinstance(prompt, str) else prompt)
+        if isinstance(prompt, str):
+            self.check_not_far_too_long(prompt)
+            prompt = self.tokenizer.encode_prompt(prompt, raw)
+        return self.check_ids(prompt)
+
+    def check_not_far_too_long(self, text: str) -> None:
+        """Cutting a whole book into tokens takes a while, and its first chapters may show that it can't fit."""
+        count = 0
+        for start in range(0, len(text) if _PIECE < len(text) <= LONGEST_TEXT else 0, _PIECE):
+            count += len(self.tokenizer.encode(text[start : start + _PIECE])) - 64  # the cut may have split a token
+            if count > self.context:
+                raise EngineError(
+                    f"The text has over {count:,} tokens, but {self.name}'s context holds {self.context:,}. Shorten it."
+                )
 
     def matrix(self, operation: str, layer: int = -1) -> Matrix:
         """The weights that an operation multiplies by or looks up."""

@@ -25,6 +25,11 @@ Forward = Callable[[Array], Sequence[Array]]  # from token ids to the results of
 MOST_TOKENS = 17  # in a taped pass: one, and the most drafts. In a larger one Python hardly counts.
 
 
+def _debugging() -> bool:
+    monitoring = getattr(sys, "monitoring", None)  # which newer debuggers use instead
+    return bool(sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)))
+
+
 class Tapes:
     """A session's tapes, one for each size of pass."""
 
@@ -40,7 +45,7 @@ class Tapes:
     ) -> Sequence[Array]:
         """What `forward(ids)` gives, with the same effect on the states and on the record."""
         taped = self._by_size.get(size)
-        if not self._allowed or sys.gettrace() or len(ids) > MOST_TOKENS or (taped and not taped.complete):
+        if not self._allowed or _debugging() or len(ids) > MOST_TOKENS or (taped and not taped.complete):
             return forward(ids)
         inputs = [ids, *(each for rotary in self.rotaries for each in rotary.angles(position, len(ids)))]
         if taped and taped.suits(position, states) and self.run.has_counted():

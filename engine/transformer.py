@@ -1,6 +1,7 @@
 """The forward pass. Start reading here.
 
 Axes: T new tokens, W the model's width. `run` executes one operation and records it: see seam.py.
+If you add a print here, set CUTAWAY_TAPE=0 to see it for every token: taping.py says why.
 """
 
 from collections.abc import Collection, Sequence

@@ -14,10 +14,13 @@ class Hub(BaseHTTPRequestHandler):
         contents = self.server.files.get(f"{owner}/{repository}/{filename}", 404)
         body = contents if isinstance(contents, bytes) else b""
         self.server.requests.append((self.command, revision, filename))
-        self.send_response(200 if body else contents)
+        skipped = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        self.send_response(206 if skipped else 200 if body else contents)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
+        if skipped:
+            self.send_header("Content-Range", f"bytes {skipped}-{len(body) - 1}/{len(body)}")
+        self.send_header("Content-Length", str(len(body := body[skipped:])))
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # the client may have been killed

@@ -23,7 +23,7 @@ _MOST_DIMENSIONS = 4
 # A damaged count in a large file could otherwise fill the memory. docs/limits.md lists these.
 LONGEST_HEADER = 2**27
 _MOST_KEYS = _MOST_TENSORS = 2**16
-_MOST_ITEMS = 2**22  # in all of a header's arrays together; a large vocabulary with its merges has 2**20
+_MOST_ITEMS = 2**22  # in all of a header's arrays together; Qwen's vocabulary and merges are a ninth of this
 _MOST_NESTING = 8
 
 _OTHER_FILES = {

@@ -35,7 +35,7 @@ def usable() -> list[str]:
     return [name for name, each in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in each.needs.split())]
 
 
-SIMD = os.environ.get("CUTAWAY_SIMD") or usable()[0]
+SIMD = os.environ.get("CUTAWAY_SIMD", "").lower() or usable()[0]
 if SIMD not in usable():
     raise EngineError(f"CUTAWAY_SIMD is {SIMD!r}, but this processor can only use: {', '.join(usable())}.")
 _, LANES, TILE, FLOAT_TOKENS, BYTE_TOKENS, LOOK_AHEAD = INSTRUCTION_SETS[SIMD]
