@@ -10,9 +10,10 @@ import warnings
 
 from ..viz.text import printable
 
-# One character for one, so that columns stay in line.
-_STAND_INS = {"·●": ".", "×⊗": "x", "−─━": "-", "…": "~", "→▸›»↳↗↘": ">", "←‹≤↖↙": "<", "↑▲": "^", "↓": "v", "÷": "/"}
-_STAND_INS |= {"│▏▎▍": "|", "┌": "+", "█▉▊▋▌▓▆▇▀": "#", "▒▄▅": "=", "░▁▂▃": "_", "µ": "u", "ε": "e", "θ": "t", "Σ": "S"}
+# Drawing gets one character for one, so that columns stay in line. Equations get words.
+_STAND_INS = {"·●": ".", "×⊗": "x", "−─━": "-", "…": "~", "→▸›»↳↗↘": ">", "←‹↖↙": "<", "↑▲": "^", "↓": "v", "÷": "/"}
+_STAND_INS |= {"│▏▎▍": "|", "┌": "+", "█▉▊▋▌▓▆▇▀": "#", "▒▄▅": "=", "░▁▂▃": "_", "µ": "u", "≤": "<=", "∞": "inf"}
+_STAND_INS |= {"Σ": "sum_", "√": "sqrt ", "ε": "eps", "θ": "theta", "σ": "sigma", "π": "pi", "ᵀ": "^T", "²": "^2"}
 
 
 def _stand_in(character: str) -> str:

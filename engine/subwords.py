@@ -105,7 +105,7 @@ class SentencePiece:
         pieces |= {(name := f"<0x{byte:02X}>"): (ids.get(name, unknown), 0.0, BYTE) for byte in range(256)}
         for id, (token, score, kind) in enumerate(zip(tokens, scores, types, strict=True)):
             if kind == NORMAL and token and "\0" not in token:
-                pieces.setdefault(token, (id, score, NORMAL))
+                pieces.setdefault(token, (id, min(max(score, -3e38), 3e38), NORMAL))  # as a float32
         self._ids = [id for id, _, _ in pieces.values()]
 
         # Its model file is a protocol buffer, simple enough to write without the protobuf package.

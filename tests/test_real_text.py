@@ -122,7 +122,7 @@ def test_a_pipe_that_has_closed(arguments):
 def test_equations_survive_a_narrow_encoding():
     with pytest.raises(UnicodeEncodeError) as caught:
         "−→ᵀ█é🙂".encode("ascii")
-    assert _nearest_ascii(caught.value) == ("->T#e?", 6)
+    assert _nearest_ascii(caught.value) == ("->^T#e?", 6)
 
 
 # Colour, and escape sequences

@@ -50,7 +50,7 @@ def estimate_like(trace: Trace) -> Trace:
     """The estimate that lines up row for row with a real run. Of the run it takes only the sizes of the passes."""
     if trace.shape is None:
         raise TraceError("This trace doesn't say what shape its model has, so it can't be estimated.")
-    cache_format = trace.notes.get("cache_format", "F16")
+    cache_format = str(trace.notes.get("cache_format", "F16"))
     table, formats = _table(trace.shape, trace.draft_shape, schedule_of(trace.passes), cache_format)
     table["pass_index"] = np.array([each.index for each in trace.passes], np.int32)[table["pass_index"]]
     passes = tuple(replace(each, ids=(), start=float("nan"), seconds=float("nan")) for each in trace.passes)

@@ -12,6 +12,8 @@ from .names import NO_LAYER
 if TYPE_CHECKING:
     from .shape_gguf import StoredTensor
 
+_LARGEST = {"file_bytes": 2**90, "max_context": 2**63, "window": 2**63}  # other sizes are multiplied in 64 bits
+
 
 class Storage(NamedTuple):
     """How a matrix is stored."""
@@ -104,8 +106,11 @@ class ModelShape:
                 value, kind = getattr(shape, each.name), {"int": int, "bool": bool, "str": str}.get(str(each.type))
                 if kind and (not isinstance(value, kind) or (isinstance(value, int) and value < 0)):
                     raise ValueError(f"its {each.name} is {value!r}")
+                if kind is int and value > _LARGEST.get(each.name, 2**24):
+                    raise ValueError(f"its {each.name} is {value:,}, which no model has")
             for matrix in shape.matrices():
-                shape.stored_bytes(matrix)
+                if max(matrix.inputs, matrix.outputs) > 2**26 or shape.stored_bytes(matrix) > 2**60:
+                    raise ValueError(f"its {matrix.key} is larger than any model's")
         except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise TraceError(f"This is not a model's shape: {error}.") from error
         return shape

@@ -81,7 +81,8 @@ def _delta_rule(
         for column, lanes in in_steps(B, [COLUMNS, LANES]):
             memory, corner = scratch.view(f32), head * A * B + column
             for a in loop(A):
-                prefetch(state + corner + (a + 16) * B, size=4 * lanes)
+                prefetch(state + ((head + 1) * B + column) * A + a * lanes, size=4 * lanes)  # the next head, in order
+                prefetch(new_state + corner + a * B, size=4 * lanes, write=True)
                 memory[a * lanes] = state.load(corner + a * B, lanes)
             for t in loop(T):
                 query, key = queries + (t * J + head % J) * A, keys + (t * J + head % J) * A
