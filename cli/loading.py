@@ -3,6 +3,7 @@
 import logging
 
 from .. import engine, weights
+from ..engine.chat_template import start_worker
 
 _log = logging.getLogger("cutaway")
 
@@ -22,6 +23,7 @@ def choose_model(name: str | None) -> str:
 
 
 def load_model(name: str | None, kernels: str = "fast", threads: int | None = None) -> engine.Model:
+    start_worker()
     return engine.load(choose_model(name), kernels, threads=threads)
 
 

@@ -32,7 +32,7 @@ class _Worker:
 
     def _forget(self) -> None:
         self._process: Any = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _stop(self) -> None:
         if process := self._process:
@@ -41,7 +41,7 @@ class _Worker:
             with suppress(OSError), process:  # closes its pipes, and waits
                 pass
 
-    def ask(self, request: bytes) -> tuple[str, str]:
+    def start(self) -> None:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._stop()
@@ -49,6 +49,10 @@ class _Worker:
                 environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
                 pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
                 self._process = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes)
+
+    def ask(self, request: bytes) -> tuple[str, str]:
+        with self._lock:
+            self.start()
             start = perf_counter()
             try:
                 self._process.stdin.write(request)
@@ -65,6 +69,7 @@ class _Worker:
 
 
 _WORKER = _Worker()
+start_worker = _WORKER.start  # it starts by itself, but can get ready while a model loads
 
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ operations, each still timed and counted. A hook, a debugger or CUTAWAY_TAPE=0 k
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Tapes:
         mixers = [block.mixer for block in blocks]
         self.rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
         self._by_size: dict[Hashable, _TapedPass] = {}
+        self._seen: Counter[Hashable] = Counter()
         self._allowed = hasattr(run.kernels, "Tape") and os.environ.get("CUTAWAY_TAPE") != "0"
 
     def __call__(
@@ -45,6 +47,9 @@ class Tapes:
     ) -> Sequence[Array]:
         """What `forward(ids)` gives, with the same effect on the states and on the record."""
         taped = self._by_size.get(size)
+        self._seen[size] += 1
+        if len(ids) > 1 and self._seen[size] < 3:  # drafts come in many sizes, and writing costs what a few passes save
+            return forward(ids)
         if not self._allowed or _debugging() or len(ids) > MOST_TOKENS or (taped and not taped.complete):
             return forward(ids)
         inputs = [ids, *(each for rotary in self.rotaries for each in rotary.angles(position, len(ids)))]
