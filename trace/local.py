@@ -212,7 +212,7 @@ class LocalMachine:
                 compute[where] = cached
                 working[where] = _blend(cached, streamed, (missed if from_memory else chill)[where])
                 call = np.where(played[where, None], min(points)[4:], min(points)[2:4])
-                overhead[where] += _blend(*call.T, chill[where])
+                overhead[where] += _blend(call[:, 0], call[:, 1], chill[where])
         return Seconds(memory, compute, overhead, working + overhead)
 
     def _nearest(self, wanted: Benchmark) -> Sequence[Point] | None:
