@@ -69,6 +69,7 @@ class Session:
 
     def reset(self) -> None:
         """Forget every token."""
+        self._tapes.make_way()
         self.ids: list[int] = []
         self.states: list[LayerState] = [b.mixer.new_state(self.cache_format) for b in self.model.transformer.blocks]
         self._checkpoint: tuple[int, dict[int, LayerState]] | None = None
@@ -109,6 +110,7 @@ class Session:
 
         # A tape pays only if passes like this one will follow. It has no hooks, and keeps nothing for DeltaNet's undo.
         in_python = phase == "prefill" or self.run.hooks or self.skip_layers or (tentative and self._deltanet_layers)
+        self._tapes.make_way(len(self.ids) + len(ids))
         try:
             with self.one_pass(phase, len(self.ids), ids, logits, size=size):
                 given = np.array(ids, np.int32)

@@ -4,6 +4,7 @@ The first small pass of a size runs as usual while its kernel calls are written 
 operations, each still timed and counted. A hook, a debugger or CUTAWAY_TAPE=0 keeps every pass in Python.
 """
 
+import math
 import os
 import sys
 from collections import Counter
@@ -38,9 +39,15 @@ class Tapes:
         self.run = run
         mixers = [block.mixer for block in blocks]
         self.rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
-        self._by_size: dict[Hashable, _TapedPass] = {}
+        self._by_size: dict[Hashable, _TapedPass | None] = {}  # None where no tape is possible
+        self._room = 0  # the tokens that the caches held room for, when the last tape was written
         self._seen: Counter[Hashable] = Counter()
         self._allowed = hasattr(run.kernels, "Tape") and os.environ.get("CUTAWAY_TAPE") != "0"
+
+    def make_way(self, length: float = math.inf) -> None:
+        """Drop the tapes if the caches must move to hold this many tokens, or they would keep the old ones alive."""
+        if length > self._room:
+            self._by_size = {size: taped for size, taped in self._by_size.items() if taped is None}
 
     def __call__(
         self, forward: Forward, ids: Array, position: int, states: list[LayerState], size: Hashable
@@ -50,14 +57,15 @@ class Tapes:
         self._seen[size] += 1
         if len(ids) > 1 and self._seen[size] < 3:  # drafts come in many sizes, and writing costs what a few passes save
             return forward(ids)
-        if not self._allowed or _debugging() or len(ids) > MOST_TOKENS or (taped and not taped.complete):
+        if not self._allowed or _debugging() or len(ids) > MOST_TOKENS or (size in self._by_size and taped is None):
             return forward(ids)
         inputs = [ids, *(each for rotary in self.rotaries for each in rotary.angles(position, len(ids)))]
         if taped and taped.suits(position, states) and self.run.has_counted():
             return taped.play(inputs, position)
         taped = _TapedPass(self.run, position, states)
         results = taped.write(forward, inputs)
-        self._by_size[size] = taped
+        self._by_size[size] = taped if taped.complete else None
+        self._room = min((cache.first + cache.capacity for cache, _ in taped.caches), default=sys.maxsize)
         return results
 
 

@@ -1,5 +1,7 @@
 """Passes that are played from a tape, against the same passes in Python."""
 
+import weakref
+
 import numpy as np
 import pytest
 from fixture_models import FAMILIES, load
@@ -63,6 +65,15 @@ def test_each_played_operation_has_its_own_time_inside_its_pass(tmp_path):
         assert each.start <= rows["start"][0] and rows["start"][-1] + rows["seconds"][-1] <= each.start + each.seconds
     record.save(tmp_path / "trace")
     assert trace.Trace.load(tmp_path / "trace").passes == record.passes
+
+
+def test_a_tape_does_not_keep_an_outgrown_cache():
+    session = engine.Session(load("llama", "fast"))
+    for token in range(3):
+        session.feed([token])
+    old = weakref.ref(session.states[0].keys.base)
+    session.read([0, 1, 2, *range(400)])
+    assert played(session) == 2 and old() is None
 
 
 def doubled_in_place(x):
