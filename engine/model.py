@@ -163,8 +163,10 @@ class Model:
 
     def check_not_far_too_long(self, text: str) -> None:
         """Cutting a whole book into tokens takes a while, and its first chapters may show that it can't fit."""
+        if not _PIECE < len(text) <= LONGEST_TEXT:  # a short text is quick, and the tokenizer refuses a longer one
+            return
         count = 0
-        for start in range(0, len(text) if _PIECE < len(text) <= LONGEST_TEXT else 0, _PIECE):
+        for start in range(0, len(text), _PIECE):
             count += len(self.tokenizer.encode(text[start : start + _PIECE])) - 64  # the cut may have split a token
             if count > self.context:
                 raise EngineError(

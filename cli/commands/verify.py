@@ -1,6 +1,7 @@
 """`cutaway verify`."""
 
 import json
+import logging
 
 import typer
 
@@ -20,8 +21,6 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Check that a model runs correctly on this processor. The exit status is 1 if it doesn't."""
-    import logging
-
     from ...engine.timing import random_ids
     from ...engine.verification import surroundings, verify
     from ...viz.verification import verification_lines

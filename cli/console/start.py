@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import weights
+from ...engine.model import kernel_set_name
 from ...trace import Trace, find_machine
 from ...trace.files import write_atomically
 from ...trace.machines import machine_ids
@@ -58,8 +59,7 @@ class Opening:
 
     def prepare(self) -> tuple[Studio, Setup]:
         """Whatever was named is checked here, so that a mistake shows in the terminal and not in the page."""
-        if self.kernels not in ("fast", "reference"):
-            raise SetupError(f"The kernels are 'fast' or 'reference', not {self.kernels!r}.")
+        kernels = kernel_set_name(self.kernels)
         live = self.source == "live"
         model = choose_model(self.model) if live else self.model
         draft_model = None if self.draft in ("mtp", "ngram") else self.draft
@@ -80,7 +80,7 @@ class Opening:
             machines=machines,
             traces=traces,
             server=self._server(),
-            kernels=self.kernels,
+            kernels=kernels,
             threads=self.threads,
             cache_format=None if self.source == "what-if" else self.cache,
         )
